@@ -1,0 +1,3 @@
+//! Serves a simulated UCX node.
+
+fn main() {}

@@ -1,0 +1,8 @@
+//! `qpwatch generate`.
+
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(_args: Args) -> anyhow::Result<std::process::ExitCode> {
+    unimplemented!()
+}

@@ -1,0 +1,117 @@
+//! The command line: one file for each command, arguments in and exit code out.
+
+mod check;
+mod daemon;
+mod doctor;
+mod dump;
+mod events;
+mod explain;
+mod fabric;
+mod generate;
+mod hook;
+mod job;
+mod probe;
+mod record;
+mod replay;
+mod run;
+mod top;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::report::{self, Report, Status, text};
+
+/// Watchdog for stuck RDMA queue pairs on InfiniBand and RoCE nodes
+#[derive(Parser)]
+#[command(version, after_help = "Example:\n  qpwatch check    watch this node for 10 s, then say what is stuck")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Check(check::Args),
+    Daemon(daemon::Args),
+    Dump(dump::Args),
+    Events(events::Args),
+    Explain(explain::Args),
+    Top(top::Args),
+    Doctor(doctor::Args),
+    Job(job::Args),
+    Run(run::Args),
+    Hook(hook::Args),
+    Probe(probe::Args),
+    Fabric(fabric::Args),
+    Record(record::Args),
+    Replay(replay::Args),
+    Generate(generate::Args),
+}
+
+pub fn main() -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => return usage(&error),
+    };
+    let outcome = match cli.command {
+        Command::Check(args) => check::run(args),
+        Command::Daemon(args) => daemon::run(args),
+        Command::Dump(args) => dump::run(args),
+        Command::Events(args) => events::run(args),
+        Command::Explain(args) => explain::run(args),
+        Command::Top(args) => top::run(args),
+        Command::Doctor(args) => doctor::run(args),
+        Command::Job(args) => job::run(args),
+        Command::Run(args) => run::run(args),
+        Command::Hook(args) => hook::run(args),
+        Command::Probe(args) => probe::run(args),
+        Command::Fabric(args) => fabric::run(args),
+        Command::Record(args) => record::run(args),
+        Command::Replay(args) => replay::run(args),
+        Command::Generate(args) => generate::run(args),
+    };
+    outcome.unwrap_or_else(|error| {
+        complain(&error);
+        Status::Unknown.exit_code()
+    })
+}
+
+fn usage(error: &clap::Error) -> ExitCode {
+    let _ = error.print();
+    // A mistyped hook line must not drain every node of a cluster.
+    let harmless = !error.use_stderr() || std::env::args_os().nth(1).is_some_and(|word| word == "hook");
+    if harmless { ExitCode::SUCCESS } else { Status::Unknown.exit_code() }
+}
+
+/// Prints an error with its causes on standard error.
+fn complain(error: &anyhow::Error) {
+    let lines: Vec<_> = format!("{error:#}").lines().map(|line| text::plain(line).into_owned()).collect();
+    let _ = writeln!(std::io::stderr(), "qpwatch: {}", lines.join("\n  "));
+}
+
+/// Writes to standard output. A reader that has left, as `head` does, is no error.
+fn print(text: &str) -> anyhow::Result<()> {
+    let mut out = std::io::stdout().lock();
+    match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
+            Err(anyhow::Error::new(error).context("cannot write to standard output"))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn print_json(value: &impl serde::Serialize) -> anyhow::Result<()> {
+    print(&(serde_json::to_string(value)? + "\n"))
+}
+
+/// Prints a report for scripts or for people, and gives its exit code.
+fn print_report(report: &Report, json: bool, all: bool) -> anyhow::Result<ExitCode> {
+    if json {
+        print_json(report)?
+    } else {
+        print(&report::print::report(report, all))?
+    }
+    Ok(report.status.exit_code())
+}

@@ -1,0 +1,1 @@
+//! Whether this node can be watched, and what must change if not.

@@ -1,0 +1,1 @@
+//! The fabric around the node: port errors, silent nodes, routing.

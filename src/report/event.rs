@@ -1,0 +1,141 @@
+//! One change that matters.
+
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::words::words;
+use super::{Activity, Cause, Owner, QpState, SCHEMA, Scope, Transport};
+use crate::units::{Pid, QpNum};
+
+words! {
+    EventKind, "kebab-case" {
+        /// A QP owes a completion and makes no progress.
+        Stuck,
+        /// A stuck QP moves again.
+        Recovered,
+        /// A QP was closed, or its process exited, while it was stuck.
+        Gone,
+        /// A QP was closed, or its process exited, after seconds of suspicion.
+        Lost,
+        /// A QP would be stuck, but nothing shows that its process polls.
+        Unconfirmed,
+        /// A QP has been unpolled for longer than the site allows.
+        Unpolled,
+        /// The kernel holds a QP in the error state while its process waits.
+        QpError,
+        Unresponsive,
+        Responsive,
+        /// A job that used to communicate only waits.
+        Quiet,
+        Resumed,
+        PortDown,
+        PortUp,
+        PortFlapping,
+        PortSlow,
+        PortErrors,
+        /// The kernel log reports a fault of an adapter.
+        AdapterFault,
+        /// qpwatch itself is hindered: a full disk, a blocked journal, a rejected config.
+        Trouble,
+    }
+}
+
+/// An event carries the fields of its QP, process, job or port. The others are null.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Event {
+    pub schema: u32,
+    #[schemars(with = "String", extend("format" = "date-time"))]
+    pub time: Timestamp,
+    pub host: String,
+    pub event: EventKind,
+    /// The event in one line, for people.
+    #[serde(default)]
+    pub message: String,
+    /// Null for an event of the whole node.
+    pub uid: Option<u32>,
+    pub job: Option<String>,
+    pub job_alias: Option<String>,
+    pub launcher: Option<Pid>,
+    pub pid: Option<Pid>,
+    pub command: Option<String>,
+    pub rank: Option<u32>,
+    pub activity: Option<Activity>,
+    pub id: Option<String>,
+    pub qp_num: Option<QpNum>,
+    pub device: Option<String>,
+    pub port: Option<u32>,
+    pub transport: Option<Transport>,
+    pub path: Option<String>,
+    pub state: Option<QpState>,
+    pub pi: Option<u16>,
+    pub ci: Option<u16>,
+    pub stalled_s: Option<f64>,
+    pub cause: Option<Cause>,
+    pub quiet_s: Option<f64>,
+    /// For a port or an adapter: the processes that use the device.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub processes: Vec<DeviceUser>,
+}
+
+/// A process that an event of its device concerns.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct DeviceUser {
+    pub pid: Pid,
+    #[serde(flatten)]
+    pub owner: Owner,
+    pub command: Option<String>,
+    pub rank: Option<u32>,
+}
+
+impl Event {
+    pub fn new(event: EventKind, time: Timestamp, host: &str, message: String) -> Self {
+        Self {
+            schema: SCHEMA,
+            time,
+            host: host.to_owned(),
+            event,
+            message,
+            uid: None,
+            job: None,
+            job_alias: None,
+            launcher: None,
+            pid: None,
+            command: None,
+            rank: None,
+            activity: None,
+            id: None,
+            qp_num: None,
+            device: None,
+            port: None,
+            transport: None,
+            path: None,
+            state: None,
+            pi: None,
+            ci: None,
+            stalled_s: None,
+            cause: None,
+            quiet_s: None,
+            processes: Vec::new(),
+        }
+    }
+
+    pub fn owner(&self) -> Option<Owner> {
+        Some(Owner {
+            uid: self.uid?,
+            job: self.job.clone(),
+            job_alias: self.job_alias.clone(),
+            launcher: self.launcher,
+        })
+    }
+
+    /// The event as someone limited to `scope` may see it, if at all.
+    pub fn within(mut self, scope: &Scope) -> Option<Self> {
+        self.processes.retain(|process| scope.covers(&process.owner));
+        let shown = match self.owner() {
+            Some(owner) => scope.covers(&owner),
+            None => scope.job.is_none() || !self.processes.is_empty(),
+        };
+        shown.then_some(self)
+    }
+}

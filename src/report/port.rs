@@ -1,0 +1,41 @@
+//! One of the node's own ports, as reported.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::words::words;
+
+words! {
+    /// What is wrong with a port, worst first.
+    PortFault, "kebab-case" {
+        /// Down, although it has been up or is required.
+        Down,
+        Flapping,
+        /// Physical errors grew past the limit.
+        Errors,
+        /// Slower than it was.
+        Slow,
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Port {
+    pub device: String,
+    pub port: u32,
+    /// `active`, `init`, `armed` or `down`.
+    pub state: Option<String>,
+    pub phys_state: Option<String>,
+    pub link_layer: Option<String>,
+    pub rate_gbps: Option<f64>,
+    pub pcie_width: Option<u32>,
+    pub pcie_speed_gts: Option<f64>,
+    pub required: bool,
+    pub faults: Vec<PortFault>,
+    /// How much each error, retransmission and congestion counter has grown while watched.
+    pub growth: BTreeMap<String, u64>,
+    /// What could not be read, and why.
+    pub unreadable: Vec<String>,
+}

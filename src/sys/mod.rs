@@ -1,0 +1,21 @@
+//! Plumbing that several commands share: bounded files, commands under a deadline, accounts.
+
+pub mod command;
+pub mod file;
+pub mod user;
+
+/// The scheduler's name for this node where it has given one, else the short host name.
+pub fn host_name() -> String {
+    std::env::var("SLURMD_NODENAME").ok().filter(|name| !name.is_empty()).unwrap_or_else(|| {
+        let name = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        name.split('.').next().unwrap_or_default().to_owned()
+    })
+}
+
+/// Runs asynchronous work on this thread, and does not wait for blocking calls that it left behind.
+pub fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(16).build()?;
+    let outcome = tokio::task::LocalSet::new().block_on(&runtime, work);
+    runtime.shutdown_background();
+    outcome
+}

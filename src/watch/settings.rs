@@ -1,0 +1,53 @@
+//! The `[watch]` section of the configuration.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::report::Visibility;
+use crate::units::Span;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    /// Parents of `<pid>` trees. Empty: find every tree on the node.
+    pub paths: Vec<PathBuf>,
+    pub interval: Span,
+    pub stuck_after: Span,
+    pub quiet_after: Span,
+    /// Replaces `quiet_after` while a rank is inside a GPU runtime.
+    pub gpu_quiet_after: Span,
+    /// When an unpolled QP becomes a warning; never by default.
+    pub unpolled_warn_after: Option<Span>,
+    /// Blind spots that leave the status alone.
+    pub accept: Vec<Visibility>,
+    /// Whether counters may be read from a process's memory.
+    pub direct: bool,
+    /// Percent of one core.
+    pub cpu_budget: f64,
+    /// Names or uids whose processes are never read.
+    pub exclude_users: Vec<String>,
+    /// Patterns for commands that are never read.
+    pub exclude_commands: Vec<String>,
+    /// Patterns for commands of services, whose silence is normal.
+    pub never_quiet: Vec<String>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            paths: Vec::new(),
+            interval: Span::secs(1),
+            stuck_after: Span::secs(10),
+            quiet_after: Span::secs(300),
+            gpu_quiet_after: Span::secs(1800),
+            unpolled_warn_after: None,
+            accept: Vec::new(),
+            direct: true,
+            cpu_budget: 1.0,
+            exclude_users: Vec::new(),
+            exclude_commands: Vec::new(),
+            never_quiet: Vec::new(),
+        }
+    }
+}

@@ -1,0 +1,25 @@
+//! Tests of the whole program. `tests/run` installs what they need.
+
+mod activity;
+mod bridge;
+mod check;
+mod config;
+mod daemon;
+mod doctor;
+mod fabric;
+mod hook;
+mod job;
+mod lab;
+mod metrics;
+mod packages;
+mod ports;
+mod probe;
+mod real_ucx;
+mod recording;
+mod scale;
+mod shared_node;
+mod slurm;
+mod socket;
+mod support;
+mod systemd;
+mod top;
