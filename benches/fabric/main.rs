@@ -1,0 +1,3 @@
+//! The speed of `qpwatch fabric` on generated inputs.
+
+fn main() {}
