@@ -1,0 +1,32 @@
+# shellcheck shell=sh
+# Sourced by the setup scripts: the cache of things that are fetched or built once.
+
+cache=${QPWATCH_TEST_CACHE:-/var/cache/qpwatch-tests}
+umask 022
+mkdir -p "$cache"
+
+# once NAME FUNCTION: unless $cache/NAME is complete, runs FUNCTION in a scratch directory to
+# fill $prefix. Its output is shown only if it fails.
+once() {
+    prefix=$cache/$1
+    exec 9>"$prefix.lock"
+    flock 9
+    if [ ! -e "$prefix/.complete" ]; then
+        echo "preparing $prefix" >&2
+        rm -rf "$prefix" "$prefix.work"
+        mkdir "$prefix.work"
+        # Not in a condition, where the shell would ignore `set -e`.
+        set +e
+        (set -e; cd "$prefix.work"; "$2") >"$prefix.log" 2>&1 9>&-
+        failed=$?
+        set -e
+        if [ "$failed" != 0 ]; then
+            tail -n 40 "$prefix.log" >&2
+            echo "could not prepare $prefix; the whole log is $prefix.log" >&2
+            exit 1
+        fi
+        rm -rf "$prefix.work" "$prefix.log"
+        touch "$prefix/.complete"
+    fi
+    exec 9>&-
+}
