@@ -191,7 +191,14 @@ pub struct Qp {
     pub pi: Option<u16>,
     /// Consumer index: the last send that completed.
     pub ci: Option<u16>,
+    /// The consumer index when the QP was first read.
+    pub initial_ci: Option<u16>,
+    /// What is posted and not retired: blocks on mlx5, sends on verbs, packets on UD.
+    pub outstanding: Option<u16>,
     pub stalled_s: Option<f64>,
+    /// A suspect that would be stuck if its process were shown to poll.
+    #[serde(default)]
+    pub unconfirmed: bool,
     pub cause: Option<Cause>,
     /// Why the state is unknown, or why a stall is unconfirmed.
     pub reason: Option<String>,
