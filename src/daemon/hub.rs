@@ -4,13 +4,19 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use jiff::Timestamp;
 use tokio::sync::{broadcast, watch};
 
+use super::history::History;
+use super::journal::Journal;
 use crate::config::Config;
-use crate::pipeline::Clock;
-use crate::report::{Event, Report, Scope};
+use crate::pipeline::{Clock, Pipeline};
+use crate::report::{Event, EventKind, Finding, Report, Scope, Status};
 use crate::units::Pid;
 use crate::watch::Watch;
+
+/// How many batches a task may fall behind before it is told that it lagged.
+const BATCHES: usize = 1024;
 
 /// No borrow of a cell here may be held across an `await`.
 pub struct Hub {
@@ -21,20 +27,62 @@ pub struct Hub {
     /// Every event, in the batches in which they arose.
     pub events: broadcast::Sender<Rc<[Event]>>,
     pub reader_pids: RefCell<Vec<Pid>>,
+    pub(super) journal: Journal,
+    history: Option<Rc<History>>,
     troubles: RefCell<BTreeMap<&'static str, String>>,
 }
 
 impl Hub {
+    pub(super) fn new(pipeline: &Pipeline, config: Config, journal: Journal, history: Option<Rc<History>>) -> Rc<Self> {
+        Rc::new(Self {
+            watch: pipeline.watch.clone(),
+            clock: pipeline.clock,
+            config: watch::Sender::new(Rc::new(config)),
+            events: broadcast::Sender::new(BATCHES),
+            reader_pids: RefCell::default(),
+            journal,
+            history,
+            troubles: RefCell::default(),
+        })
+    }
+
     /// The report without its QPs, and with the daemon's own troubles.
     pub fn overview(&self, scope: &Scope) -> Report {
-        self.watch.borrow().overview(self.clock.now(), scope)
+        let mut report = self.watch.borrow().overview(self.clock.now(), scope);
+        // The status is about the node's jobs, and the watching goes on through every trouble.
+        for text in self.troubles.borrow().values() {
+            report.add(Finding { status: Status::Ok, blind: false, text: text.clone(), remedy: None });
+        }
+        report
     }
 
     /// Sets or clears what hinders one concern. A new trouble becomes an event and a finding.
+    /// Every user can read the text.
     pub fn trouble(&self, concern: &'static str, trouble: Option<String>) {
-        match trouble {
-            Some(text) => self.troubles.borrow_mut().insert(concern, text),
-            None => self.troubles.borrow_mut().remove(concern),
+        let Some(text) = trouble else {
+            self.troubles.borrow_mut().remove(concern);
+            return;
         };
+        let before = self.troubles.borrow_mut().insert(concern, text.clone());
+        if before.as_ref() != Some(&text) {
+            self.publish(vec![self.trouble_event(text)]);
+        }
+    }
+
+    pub(super) fn trouble_event(&self, message: String) -> Event {
+        Event::new(EventKind::Trouble, Timestamp::now(), self.watch.borrow().host(), message)
+    }
+
+    /// Hands events to the history, the journal and every task that listens. Never waits.
+    pub fn publish(&self, events: Vec<Event>) {
+        if events.is_empty() {
+            return;
+        }
+        if let Some(history) = &self.history {
+            history.append(&events);
+        }
+        self.journal.record(&events, self.clock.now());
+        // It is no fault that nobody listens.
+        let _ = self.events.send(events.into());
     }
 }

@@ -2,7 +2,97 @@
 
 pub mod actions;
 pub mod client;
+mod history;
 pub mod hub;
 pub mod journal;
+pub mod reload;
+mod socket;
 pub mod stalls;
 pub mod summaries;
+mod systemd;
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::spawn_local;
+
+use self::history::History;
+use self::hub::Hub;
+use self::journal::{Destination, Journal};
+use self::summaries::Summaries;
+use self::systemd::Manager;
+use crate::config::Config;
+use crate::pipeline::Pipeline;
+
+/// How long a stop waits for a disk, and then for the journal.
+const LAST_WRITES: Duration = Duration::from_secs(3);
+
+/// Runs the daemon until SIGTERM or SIGINT.
+pub async fn serve(source: reload::Source) -> anyhow::Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let hangup = signal(SignalKind::hangup())?;
+    let changes = source.changes();
+    let config = source.load()?;
+    let (claim, listener) = socket::claim(&config.socket())?;
+
+    let history = Rc::new(History::new(&config));
+    let pipeline = Pipeline::start(&config, config.host())?;
+    let hub = Hub::new(&pipeline, config, Journal::start(Destination::Journal)?, Some(history.clone()));
+    crate::metrics::start(hub.clone())?;
+    let summaries = Summaries::start(hub.clone());
+    spawn_local(actions::serve(hub.clone()));
+    spawn_local(stalls::serve(hub.clone()));
+    spawn_local(journal::serve(hub.clone()));
+    spawn_local(history::serve(hub.clone(), history.clone()));
+    spawn_local(reload::serve(hub.clone(), source, changes, hangup));
+    let server = spawn_local(socket::serve(listener, hub.clone(), history.clone(), summaries.clone()));
+    hub.journal.say(format!("qpwatch {} listens on {}", env!("CARGO_PKG_VERSION"), claim.path().display()));
+
+    let mut manager = Manager::connect()?;
+    tokio::select! {
+        () = sample(pipeline, &hub, |settled| manager.turn(&hub, settled)) => {}
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    manager.stopping();
+    server.abort();
+    hub.journal.say("qpwatch stops".into());
+    let _ = tokio::time::timeout(LAST_WRITES, async { tokio::join!(summaries.flush(), history.caught_up()) }).await;
+    hub.journal.flush(LAST_WRITES).await;
+    Ok(())
+}
+
+/// Watches with no socket, history or actions until `end` completes. Events go to standard error.
+pub async fn watch_until<T>(config: Config, end: impl Future<Output = T>) -> anyhow::Result<T> {
+    let pipeline = Pipeline::start(&config, config.host())?;
+    let hub = Hub::new(&pipeline, config, Journal::start(Destination::StandardError)?, None);
+    let summaries = Summaries::start(hub.clone());
+    spawn_local(journal::serve(hub.clone()));
+    let sampling = spawn_local({
+        let hub = hub.clone();
+        async move { sample(pipeline, &hub, |_| {}).await }
+    });
+    let outcome = end.await;
+    sampling.abort();
+    let _ = tokio::time::timeout(LAST_WRITES, summaries.flush()).await;
+    hub.journal.flush(LAST_WRITES).await;
+    Ok(outcome)
+}
+
+/// The sampling loop, which never ends. Calls `turned` with whether every process has had its first look.
+async fn sample(mut pipeline: Pipeline, hub: &Hub, mut turned: impl FnMut(bool)) {
+    let mut configs = hub.config.subscribe();
+    loop {
+        // Lets the other tasks subscribe before the first event, and run however busy the readers are.
+        tokio::task::yield_now().await;
+        tokio::select! {
+            events = pipeline.step() => {
+                hub.publish(events);
+                hub.reader_pids.replace(pipeline.reader_pids());
+                turned(pipeline.settled());
+            }
+            _ = configs.changed() => pipeline.configure(&configs.borrow_and_update()),
+        }
+    }
+}
