@@ -18,6 +18,7 @@ mod real_ucx;
 mod recording;
 mod scale;
 mod shared_node;
+mod simulator;
 mod slurm;
 mod socket;
 mod support;
