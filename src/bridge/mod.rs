@@ -1,14 +1,17 @@
-//! The preloaded bridge, from the outside.
+//! The preloaded bridge, from the outside. `bridge/bridge.h` has the protocol.
+
+mod client;
+pub mod library;
+mod socket;
+
+use std::fs;
+
+pub use client::connect;
 
 use crate::units::Pid;
-use crate::vfs::tree::Tree;
 
 /// Whether the process serves its tree through the bridge. Never blocks, and never wakes it.
-pub fn listens(_pid: Pid) -> bool {
-    false
-}
-
-/// Connects as the process's owner. Refuses a socket that another process serves.
-pub fn connect(_pid: Pid) -> std::io::Result<Box<dyn Tree>> {
-    Err(std::io::ErrorKind::Unsupported.into())
+pub fn listens(pid: Pid) -> bool {
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    threads.into_iter().any(|thread| fs::read(thread.path().join("comm")).is_ok_and(|name| name == b"qpwatch-bridge\n"))
 }

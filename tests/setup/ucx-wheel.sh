@@ -5,7 +5,7 @@ set -eu
 . "$(dirname "$0")/lib/cache.sh"
 
 unpack() {
-    python3 -m pip install -q --no-deps --no-compile --only-binary :all: --target "$prefix" 'nixl-cu12'
+    python3 -m pip install -q --no-deps --no-compile --only-binary :all: --target "$prefix" nixl-cu12==1.5.2
     find "$prefix" -name 'libucs-*.so*' | grep .
 }
 
