@@ -1,0 +1,137 @@
+//! What a sleeping thread waits for.
+
+use std::sync::Arc;
+
+use super::descriptors::{Descriptors, Source};
+use super::proc::Task;
+use super::stack;
+use super::verdict::{Doing, Sign};
+use crate::node::libraries::{CodeMap, Kind, Library};
+
+/// Of a `poll` or a `select`.
+const MAX_WAITED: u64 = 1024;
+
+/// Parts of the names of kernel functions in which a file system waits for its server, although a signal may end it.
+const FILE_WAITS: &[&str] =
+    &["request_wait_answer", "fuse_get_req", "ptlrpc", "cl_sync_io", "ldlm_", "rpc_wait", "p9_"];
+
+/// A system call in progress.
+struct Call {
+    number: i64,
+    arguments: [u64; 2],
+    stack_pointer: u64,
+}
+
+enum Wait {
+    Epoll,
+    Poll,
+    Select,
+    Read,
+}
+
+impl Call {
+    /// The line is the number, six arguments, the stack pointer and the instruction pointer.
+    fn parse(line: &str) -> Option<Self> {
+        let (number, rest) = line.split_once(' ')?;
+        let hex = |word: &str| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok();
+        let words: Vec<_> = rest.split_whitespace().map_while(hex).collect();
+        Some(Self { number: number.parse().ok()?, arguments: *words.first_chunk()?, stack_pointer: *words.get(6)? })
+    }
+
+    fn wait(&self, task: Task) -> Option<Wait> {
+        Some(match self.number {
+            #[cfg(target_arch = "x86_64")]
+            libc::SYS_epoll_wait => Wait::Epoll,
+            #[cfg(target_arch = "x86_64")]
+            libc::SYS_poll => Wait::Poll,
+            #[cfg(target_arch = "x86_64")]
+            libc::SYS_select => Wait::Select,
+            libc::SYS_epoll_pwait | libc::SYS_epoll_pwait2 => Wait::Epoll,
+            libc::SYS_ppoll => Wait::Poll,
+            libc::SYS_pselect6 => Wait::Select,
+            libc::SYS_read => Wait::Read,
+            // A `poll` goes on under this number after the job was suspended, with its arguments still in place.
+            libc::SYS_restart_syscall if task.wchan()?.contains("poll") => Wait::Poll,
+            _ => return None,
+        })
+    }
+
+    fn source(&self, task: Task, descriptors: &mut Descriptors) -> Option<Source> {
+        let [first, second] = self.arguments;
+        match self.wait(task)? {
+            Wait::Epoll | Wait::Read => descriptors.among(&[first as u32], false),
+            Wait::Poll => {
+                let entries = stack::peek(task, first, second.min(MAX_WAITED) as usize * size_of::<libc::pollfd>());
+                let fds: Vec<_> = entries.as_chunks().0.iter().step_by(2).map(|fd| u32::from_ne_bytes(*fd)).collect();
+                descriptors.among(&fds, true)
+            }
+            Wait::Select => {
+                let bits = stack::peek(task, second, first.min(MAX_WAITED).div_ceil(8) as usize);
+                let is_set = |fd: &u32| bits[*fd as usize / 8] >> (fd % 8) & 1 == 1;
+                descriptors.among(&(0..bits.len() as u32 * 8).filter(is_set).collect::<Vec<_>>(), true)
+            }
+        }
+    }
+}
+
+/// The thread is in an ordinary sleep, or was a moment ago.
+pub fn sign(task: Task, map: &CodeMap, descriptors: &mut Descriptors) -> Sign {
+    let call = match task.read("syscall") {
+        Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => return unseen(task, map, descriptors),
+        line => line.ok().as_deref().and_then(Call::parse),
+    };
+    let Some(call) = call else { return plain(task) };
+    let source = call.source(task, descriptors);
+    let may_matter = task.is_main() || source.is_some() || map.has(|library| library.kind == Kind::Gpu);
+    if !may_matter {
+        return plain(task);
+    }
+    let callers = stack::callers(task, map, call.stack_pointer);
+    let caller = callers.first().cloned();
+    // One address may be left from an earlier call, but a runtime that waits is several calls deep.
+    let in_gpu = callers.iter().take(4).filter(|library| library.kind == Kind::Gpu).count() >= 2
+        && caller.as_ref().is_some_and(|library| library.kind == Kind::Gpu);
+    let origin = || stack::origin(task, map, Some(call.stack_pointer));
+    match source {
+        Some(Source::UcxWorker) if map.has(Library::is_ucx) && !origin().is_some_and(|code| code.is_ucx()) => {
+            let ucp = Arc::new(Library { name: Some("libucp".into()), kind: Kind::Ucx });
+            Sign::new(Doing::Polling, Some(ucp), "waits on UCX's event descriptor")
+        }
+        // Any other thread is likely to be one that a library keeps for the device's rare events.
+        Some(Source::Verbs) if task.is_main() => {
+            let library = caller.filter(|library| library.communicates());
+            Sign::new(Doing::Polling, library, "waits on a completion channel")
+        }
+        _ if in_gpu && origin().is_none_or(|code| code.kind != Kind::Gpu) => {
+            Sign::new(Doing::Gpu, caller, "waits in a GPU runtime")
+        }
+        _ => Sign { library: caller.filter(|library| library.kind != Kind::Gpu), ..plain(task) },
+    }
+}
+
+fn plain(task: Task) -> Sign {
+    match task.wchan() {
+        Some(place) if FILE_WAITS.iter().any(|wait| place.contains(wait)) => blocked(task),
+        Some(place) => Sign::new(Doing::Sleeping, None, format!("sleeps in {place}")),
+        None => Sign::new(Doing::Sleeping, None, "sleeps"),
+    }
+}
+
+pub fn blocked(task: Task) -> Sign {
+    Sign::new(Doing::Blocked, None, format!("is blocked in {}", task.wchan().unwrap_or("the kernel".into())))
+}
+
+/// Yama hides a thread's system call and stack even from its owner, which leaves only the kernel's side of the wait.
+fn unseen(task: Task, map: &CodeMap, descriptors: &mut Descriptors) -> Sign {
+    let place = task.wchan();
+    let may_be = |parts: &[&str]| place.as_ref().is_none_or(|place| parts.iter().any(|part| place.contains(part)));
+    let on_completions = may_be(&["poll", "select", "uverbs"])
+        && descriptors.among_all().is_some_and(|source| source == Source::UcxWorker || task.is_main());
+    let on_gpu = task.is_main() && map.has(|library| library.kind == Kind::Gpu) && may_be(&["poll", "futex", "kfd"]);
+    if !on_completions && !on_gpu {
+        return plain(task);
+    }
+    let words =
+        "waits, and the kernel does not show on what: run qpwatch as root, or `sysctl kernel.yama.ptrace_scope=0`";
+    Sign::new(Doing::Undecided, None, words)
+}

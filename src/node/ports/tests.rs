@@ -1,0 +1,1 @@
+//! Reading ports from built and captured sysfs trees.

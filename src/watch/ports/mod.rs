@@ -1,0 +1,228 @@
+//! The node's ports over time: what grew, what changed, and what that says about a stall.
+
+pub mod counters;
+mod history;
+mod settings;
+mod testimony;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use self::counters::Role;
+use self::history::History;
+pub use self::settings::Settings;
+pub use self::testimony::Testimony;
+use super::readings::PortReading;
+use crate::report::port::PortFault;
+use crate::report::{EventKind, Finding, Port, Status};
+use crate::units::Time;
+
+/// For this long, a busy node is a likelier reason for a late answer than a hung adapter.
+const SILENCE_ALLOWED: Duration = Duration::from_secs(10);
+
+#[derive(Debug, Default)]
+pub struct Ports {
+    known: BTreeMap<(String, u32), History>,
+    /// Before the first reading, no required port can be called missing.
+    read: bool,
+    /// Required ports that the node does not have, and that an event has told of.
+    absent: Vec<(String, u32)>,
+}
+
+/// A change that is worth an event.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Change {
+    pub kind: EventKind,
+    pub device: String,
+    pub port: u32,
+    pub message: String,
+}
+
+impl Change {
+    fn new(kind: EventKind, (device, port): &(String, u32), words: &str) -> Self {
+        Self { kind, device: device.clone(), port: *port, message: format!("port {device}:{port} {words}") }
+    }
+}
+
+const ABSENT: &str = "is required, and the node has no such port";
+
+impl Ports {
+    /// Takes a reading of all the node's ports.
+    pub fn observe(&mut self, now: Time, readings: &[PortReading], settings: &Settings) -> Vec<Change> {
+        self.read = true;
+        let mut drops = BTreeMap::new();
+        for reading in readings {
+            let key = (reading.device.clone(), reading.port);
+            let dropped = self.known.entry(key.clone()).or_default().take(now, reading, settings);
+            drops.insert(key, dropped);
+        }
+        let mut changes = Vec::new();
+        self.known.retain(|key, port| {
+            if !drops.contains_key(key) {
+                port.missing_since.get_or_insert(now);
+            }
+            if self.absent.contains(key) {
+                port.announced.push(PortFault::Down);
+            }
+            let news = announce(port, now, drops.get(key).is_some_and(|drops| *drops > 0), settings);
+            changes.extend(news.iter().map(|(kind, words)| Change::new(*kind, key, words)));
+            // Virtual functions come and go with containers, so a device that stays away is forgotten.
+            port.missing_since.is_none_or(|since| now - since < settings.window.0) || settings.requires(&key.0, key.1)
+        });
+        let absent = self.absent(settings);
+        let fresh = absent.iter().filter(|key| !self.absent.contains(key));
+        changes.extend(fresh.map(|key| Change::new(EventKind::PortDown, key, ABSENT)));
+        self.absent = absent;
+        changes
+    }
+
+    fn absent(&self, settings: &Settings) -> Vec<(String, u32)> {
+        let known = |&(device, port): &(&str, u32)| {
+            self.known.keys().any(|key| key.0.eq_ignore_ascii_case(device) && key.1 == port)
+        };
+        let named = settings.required.iter().filter_map(|name| settings::split(name));
+        named.filter(|name| self.read && !known(name)).map(|(device, port)| (device.to_owned(), port)).collect()
+    }
+
+    pub fn report(&self, now: Time, settings: &Settings) -> (Vec<Port>, Vec<Finding>) {
+        let (mut ports, mut findings) = (Vec::new(), Vec::new());
+        for ((device, number), history) in &self.known {
+            let (name, required) = (history.last.name(), settings.requires(device, *number));
+            let faults = history.faults(now, settings);
+            findings.extend(faults.iter().map(|(fault, words)| Finding {
+                status: if required && *fault == PortFault::Down { Status::Critical } else { Status::Warning },
+                blind: false,
+                text: format!("port {name} {words}"),
+                remedy: Some(remedy(*fault, &history.last, required)),
+            }));
+            if !settings.ignores(device, *number) {
+                findings.extend(blind_spot(history, now, required));
+            }
+            ports.push(describe(history, required, faults.into_iter().map(|(fault, _)| fault).collect()));
+        }
+        for (device, port) in self.absent(settings) {
+            findings.push(Finding {
+                status: Status::Critical,
+                blind: false,
+                text: format!("port {device}:{port} {ABSENT}"),
+                remedy: Some(
+                    "compare [ports] required with `ibstat`; look for the adapter in `lspci` and `dmesg`".into(),
+                ),
+            });
+            let unreadable = vec!["no such port".into()];
+            ports.push(Port {
+                device,
+                port,
+                required: true,
+                faults: vec![PortFault::Down],
+                unreadable,
+                ..Port::default()
+            });
+        }
+        (ports, findings)
+    }
+
+    fn of<'a>(&'a self, device: &'a str) -> impl Iterator<Item = &'a History> {
+        self.known.values().filter(move |port| port.last.device == device)
+    }
+
+    /// `port` is known only where the kernel shows the QP.
+    pub fn testimony(&self, device: &str, port: Option<u32>, since: Time) -> Testimony {
+        let mut ports: Vec<_> =
+            self.of(device).filter(|known| port.is_none_or(|port| port == known.last.port)).collect();
+        if ports.is_empty() {
+            return Testimony { detail: format!("sysfs shows no such port on {device}"), ..Testimony::default() };
+        }
+        // No QP is on a port that never had a cable, while there is any other that it can be on.
+        let possible = |port: &&History| port.was_up || !port.is_down();
+        if ports.iter().any(possible) {
+            ports.retain(possible);
+        }
+        Testimony::of(&ports, since)
+    }
+
+    /// Packets sent and received by the device while watched, where it counts them.
+    pub fn packets(&self, device: &str) -> Option<u64> {
+        let mut sum = None;
+        for port in self.of(device).filter(|port| port.was_up) {
+            let counted = port.silent_since.is_none() && port.counts(Role::Sent) && port.counts(Role::Received);
+            let point = port.points.back().filter(|_| counted)?;
+            sum = Some(point.of(Role::Sent).saturating_add(point.of(Role::Received)).saturating_add(sum.unwrap_or(0)));
+        }
+        sum
+    }
+}
+
+/// Tells of each fault once, until it has cleared.
+fn announce(port: &mut History, now: Time, dropped: bool, settings: &Settings) -> Vec<(EventKind, String)> {
+    let faults = port.faults(now, settings);
+    let told = std::mem::replace(&mut port.announced, faults.iter().map(|(fault, _)| *fault).collect());
+    let mut news = Vec::new();
+    if port.up == Some(true) && !port.is_down() && !settings.ignores(&port.last.device, port.last.port) {
+        if told.contains(&PortFault::Down) {
+            news.push((EventKind::PortUp, "is up again".into()));
+        } else if dropped && !told.contains(&PortFault::Flapping) {
+            news.push((EventKind::PortDown, "went down between two readings".into()));
+            news.push((EventKind::PortUp, "is up again".into()));
+        }
+    }
+    let kind = |fault| match fault {
+        PortFault::Down => EventKind::PortDown,
+        PortFault::Flapping => EventKind::PortFlapping,
+        PortFault::Errors => EventKind::PortErrors,
+        PortFault::Slow => EventKind::PortSlow,
+    };
+    news.extend(
+        faults.into_iter().filter(|(fault, _)| !told.contains(fault)).map(|(fault, words)| (kind(fault), words)),
+    );
+    news
+}
+
+fn remedy(fault: PortFault, port: &PortReading, required: bool) -> String {
+    let look = format!("`ibstat {} {}`", port.device, port.port);
+    match fault {
+        PortFault::Down if required => format!("check the cable, the switch port and the subnet manager: {look}"),
+        PortFault::Down => format!("check the cable and the switch port ({look}), or list it in [ports] ignore"),
+        PortFault::Flapping | PortFault::Errors => format!("reseat or replace the cable: {look}"),
+        PortFault::Slow => format!("reseat the cable or the adapter: {look}, `lspci -vv`"),
+    }
+}
+
+fn blind_spot(port: &History, now: Time, required: bool) -> Option<Finding> {
+    let name = port.last.name();
+    let (status, text) = match port.silent_since {
+        _ if port.missing_since.is_some() => return None,
+        Some(since) if now - since >= SILENCE_ALLOWED || port.points.is_empty() => {
+            (Status::Unknown, format!("port {name} cannot be read: its device does not answer"))
+        }
+        _ if port.last.state.is_none() => {
+            (if required { Status::Unknown } else { Status::Ok }, format!("the state of port {name} cannot be read"))
+        }
+        _ => return None,
+    };
+    Some(Finding { status, blind: true, text, remedy: Some("look for firmware errors in `dmesg`".into()) })
+}
+
+fn describe(history: &History, required: bool, faults: Vec<PortFault>) -> Port {
+    let last = history.last.clone();
+    let mut unreadable = last.unreadable;
+    let gone = history.missing_since.is_some();
+    unreadable.extend(gone.then(|| "the device is gone".into()));
+    unreadable.extend(history.silent_since.map(|_| "the device does not answer".into()));
+    Port {
+        device: last.device,
+        port: last.port,
+        state: last.state.filter(|_| !gone),
+        phys_state: last.phys_state.filter(|_| !gone),
+        link_layer: last.link_layer,
+        rate_gbps: last.rate_gbps.filter(|_| !history.is_down()),
+        pcie_width: last.pcie_width,
+        pcie_speed_gts: last.pcie_speed_gts,
+        required,
+        faults,
+        growth: history.growth.clone(),
+        unreadable,
+    }
+}

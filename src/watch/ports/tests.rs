@@ -1,0 +1,1 @@
+//! Ports over time, from built readings.
