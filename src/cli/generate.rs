@@ -10,8 +10,9 @@ use schemars::transform::RecursiveTransform;
 use serde_json::Value;
 
 use crate::report::{Event, Report};
+use crate::{bridge, sys};
 
-/// Write man pages, shell completions or JSON Schemas
+/// Write man pages, shell completions, JSON Schemas or the bridge's library
 #[derive(clap::Args)]
 #[command(
     after_help = "Example:\n  qpwatch generate completions bash > ~/.local/share/bash-completion/completions/qpwatch"
@@ -41,6 +42,12 @@ enum What {
         #[arg(ignore_case = true)]
         object: Object,
     },
+    /// Write the library that `run` preloads, for a site that sets LD_PRELOAD itself
+    #[command(after_help = "Example:\n  qpwatch generate bridge /usr/local/lib/qpwatch/libqpwatch_bridge.so")]
+    Bridge {
+        /// The file to write
+        file: PathBuf,
+    },
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -60,6 +67,8 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             clap_complete::generate(shell, &mut command, "qpwatch", &mut script);
             super::print(&String::from_utf8(script)?)?;
         }
+        // Replaced and not overwritten, since running jobs may have it mapped.
+        What::Bridge { file } => sys::file::replace(&file, bridge::library::BYTES, 0o644)?,
         What::Schema { object } => {
             let settings = SchemaSettings::draft2020_12().for_serialize().with_transform(RecursiveTransform(open));
             let schema = match object {

@@ -59,7 +59,8 @@ impl<A: DeserializeOwned + 'static, T: Send + 'static> Feed<A, T> {
         std::thread::spawn(move || {
             loop {
                 let began = Instant::now();
-                let answer = client::ask(socket.as_deref(), &asked, DEADLINE).map_err(|error| format!("{error:#}"));
+                let answer = client::ask(socket.as_deref(), &asked, DEADLINE)
+                    .map_err(|error| format!("{error:#}").replace('\n', ". "));
                 let pause =
                     if answer.is_ok() { (began.elapsed() * REST).min(LONGEST_REST).max(period) } else { period };
                 let _ = deliver.send((answer.map(prepare), Instant::now() + pause));
