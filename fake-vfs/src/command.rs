@@ -19,6 +19,7 @@ pub enum Verb {
     Recover,
     Keepalive,
     Close,
+    Relocate,
     Qps,
     Add,
     AddStalled,
@@ -38,7 +39,7 @@ impl Verb {
 
     fn takes_a_qp(self) -> bool {
         use Verb::*;
-        matches!(self, Idle | Stream | Saturate | Stall | Recover | Keepalive | Close | Qps)
+        matches!(self, Idle | Stream | Saturate | Stall | Recover | Keepalive | Close | Relocate | Qps)
     }
 }
 

@@ -104,6 +104,12 @@ impl Endpoint {
         self.mirror();
     }
 
+    /// Moves the counters elsewhere and leaves their last values at the old address, so that memory and files part.
+    pub fn relocate(&mut self) {
+        let copy = self.object.iter().map(|word| AtomicU16::new(word.load(Relaxed))).collect();
+        Box::leak(std::mem::replace(&mut self.object, copy));
+    }
+
     /// One step of a stream. It ends with a completion owed, the state that is hardest to tell from a stall.
     pub fn advance(&mut self) {
         if !self.is_streaming() {

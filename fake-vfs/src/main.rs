@@ -22,7 +22,7 @@ use scenario::{Mode, Overrides, Scenario};
 const AFTER_HELP: &str = "\
 Commands on standard input, one a line, each answered by a line of JSON:
   VERB [RANK[:QP]]    RANK and QP count from 0, and default to `all`
-  for QPs:    idle stream saturate stall recover keepalive close qps
+  for QPs:    idle stream saturate stall recover keepalive relocate close qps
   for ranks:  add add-stalled churn wedge release compute rest status exit
 
 Example:

@@ -125,6 +125,7 @@ impl Rank {
             Verb::Stall => self.change(command, Endpoint::stall)?,
             Verb::Recover => self.change(command, Endpoint::recover)?,
             Verb::Keepalive => self.change(command, Endpoint::keepalive)?,
+            Verb::Relocate => self.change(command, Endpoint::relocate)?,
             Verb::Close => self.chosen(command)?.into_iter().for_each(|id| self.shared.lock().tree.close(id)),
             Verb::Qps => answer["qps"] = self.chosen(command)?.into_iter().map(|id| self.describe(id)).collect(),
             Verb::Add | Verb::AddStalled | Verb::Churn => answer["qps"] = json!([self.add(command)?]),

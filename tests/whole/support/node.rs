@@ -33,7 +33,7 @@ pub fn fake_vfs() -> &'static Path {
     &PATH
 }
 
-fn is_isolated() -> bool {
+pub fn is_isolated() -> bool {
     std::env::var_os(ISOLATED).is_some()
 }
 
@@ -174,7 +174,6 @@ pub struct Qp {
     pub transport: String,
     pub path: String,
     pub owed: bool,
-    pub completed: u64,
 }
 
 impl Node {
