@@ -37,11 +37,11 @@ pub fn is_frozen(pid: Pid) -> bool {
 /// What holds the process, in words.
 pub fn holder(pid: Pid) -> Option<&'static str> {
     let mut task = Task::main(pid);
-    let mut state = task.stat()?.state;
+    let mut state = task.state()?;
     if state == 'Z' {
         // The main thread can end before the others.
         task.tid = *proc::numbered(format!("/proc/{pid}/task"), 2).ok()?.get(1)?;
-        state = task.stat()?.state;
+        state = task.state()?;
     }
     let may_be_frozen = match state {
         'T' => return Some("stopped by a signal"),

@@ -61,6 +61,11 @@ impl Task {
         read(format!("/proc/{}/task/{}/{file}", self.pid, self.tid))
     }
 
+    /// The letter that `ps` shows.
+    pub fn state(self) -> Option<char> {
+        self.read("stat").ok()?.rsplit_once(')')?.1.chars().nth(1)
+    }
+
     pub fn stat(self) -> Option<Stat> {
         let text = self.read("stat").ok()?;
         let (name, rest) = text.split_once('(')?.1.rsplit_once(") ")?;

@@ -7,7 +7,8 @@ use std::time::Duration;
 use perf_event::events::Software;
 use perf_event::{Builder, Counter, SampleFlag};
 
-/// The kernel ends the sampling after this many, even if the reader is stopped or killed late. They fill one page.
+/// The kernel pauses the sampling when this many wait to be read, so a stopped reader costs the job nothing. They
+/// fill one page.
 const MAX_SAMPLES: usize = 250;
 const PERF_EVENT_IOC_REFRESH: u32 = 0x2402;
 
@@ -15,6 +16,7 @@ pub struct Sampler {
     ring: perf_event::Sampler,
     /// Of the thread's own CPU time.
     pub period: Duration,
+    taken: usize,
 }
 
 impl Sampler {
@@ -27,10 +29,25 @@ impl Sampler {
         let mut builder = Builder::new(Software::CPU_CLOCK);
         builder.observe_pid(tid as i32).sample(SampleFlag::IP).sample_period(period.as_nanos() as u64);
         let ring = builder.exclude_kernel(true).exclude_hv(true).enabled(false).build()?.sampled(1)?;
+        let sampler = Self { ring, period, taken: 0 };
+        sampler.allow(MAX_SAMPLES)?;
+        Ok(sampler)
+    }
+
+    /// Lets the kernel take this many more samples.
+    fn allow(&self, samples: usize) -> std::io::Result<()> {
         #[allow(unsafe_code)]
         // SAFETY: the descriptor is an open perf event, and this request takes a number, not a pointer.
-        let started = unsafe { libc::ioctl(ring.as_raw_fd(), PERF_EVENT_IOC_REFRESH as _, MAX_SAMPLES) };
-        if started < 0 { Err(std::io::Error::last_os_error()) } else { Ok(Self { ring, period }) }
+        let outcome = unsafe { libc::ioctl(self.ring.as_raw_fd(), PERF_EVENT_IOC_REFRESH as _, samples) };
+        if outcome < 0 { Err(std::io::Error::last_os_error()) } else { Ok(()) }
+    }
+
+    /// Lets the kernel replace the samples that were taken out.
+    pub fn resume(&mut self) -> std::io::Result<()> {
+        match std::mem::take(&mut self.taken) {
+            0 => Ok(()),
+            taken => self.allow(taken),
+        }
     }
 
     /// The instruction pointers sampled since the last call.
@@ -42,6 +59,7 @@ impl Sampler {
                 addresses.extend(record.to_contiguous().first_chunk().copied().map(u64::from_ne_bytes));
             }
         }
+        self.taken += addresses.len();
         addresses
     }
 }

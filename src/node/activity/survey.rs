@@ -18,6 +18,7 @@ const STEP: Duration = Duration::from_millis(200);
 /// Not a round number, so that it keeps time with no loop.
 const LONGEST_PERIOD: Duration = Duration::from_micros(1999);
 const SHORTEST_PERIOD: Duration = Duration::from_micros(10);
+const SLOW_TURN: Duration = Duration::from_micros(150);
 
 /// Threads that serve a library, and run or wait whatever the program does. Ours and `fuse` run when we read.
 fn is_helper(name: &str) -> bool {
@@ -39,6 +40,8 @@ pub struct Thread {
     usage: Usage,
     /// What it used in the last step.
     lately: Usage,
+    /// The CPU time of its average turn, in the step in which that was least.
+    shortest_turn: Duration,
     /// Set when it is first seen to run.
     start: Option<Start>,
     /// Whether it wants the CPU most of the time, however little it gets.
@@ -113,6 +116,7 @@ impl Thread {
             refusal: None,
             usage: task.usage()?,
             lately: Usage::default(),
+            shortest_turn: Duration::MAX,
             start: None,
             busy: false,
             sampler: None,
@@ -130,18 +134,23 @@ impl Thread {
 
     /// The period that gives about so many ticks in a step, however small the thread's share of the CPU.
     fn period(&self, last_step: Duration, ticks: u32) -> Duration {
-        let Usage { cpu, turns } = self.lately;
-        if last_step.is_zero() || cpu.is_zero() && turns == 0 {
+        let cpu = self.lately.cpu;
+        if self.lately == Usage::default() {
             return LONGEST_PERIOD;
         }
-        // On an emulated CPU everything is slow, ticks too, and they must not crowd out the thread.
-        let floor = (cpu.div_f64(turns.max(1) as f64) / 4).min(Duration::from_micros(250));
+        // Where even a short turn takes long, the CPU is emulated. Ticks are slow there too, and must not crowd it out.
+        let floor = if self.shortest_turn > SLOW_TURN {
+            self.shortest_turn.min(LONGEST_PERIOD / 2) / 4
+        } else {
+            SHORTEST_PERIOD
+        };
         (cpu.mul_f64(STEP.div_duration_f64(last_step)) / ticks).max(floor).clamp(SHORTEST_PERIOD, LONGEST_PERIOD)
     }
 
     fn sample(&mut self, period: Duration) {
         self.start.get_or_insert_with(|| Start { at: Instant::now(), cpu: self.usage.cpu, naps: self.task.naps() });
-        if self.sampler.as_ref().is_none_or(|old| old.period > period * 3 || period > old.period * 3) {
+        let fits = |old: &&mut Sampler| old.period <= period * 3 && period <= old.period * 3;
+        if self.sampler.as_mut().filter(fits).is_none_or(|old| old.resume().is_err()) {
             (self.sampler, self.refusal) = match Sampler::attach(self.task.tid, period) {
                 Ok(sampler) => (Some(sampler), None),
                 Err(error) => (None, Some(error)),
@@ -157,6 +166,9 @@ impl Thread {
             turns: usage.turns.saturating_sub(self.usage.turns),
         };
         self.usage = usage;
+        if self.lately.turns > 0 {
+            self.shortest_turn = self.shortest_turn.min(self.lately.cpu.div_f64(self.lately.turns as f64));
+        }
         if let Some(sampler) = &mut self.sampler {
             self.ticks += self.lately.cpu.div_duration_f64(sampler.period) as u32;
             for address in sampler.addresses() {
@@ -164,7 +176,7 @@ impl Thread {
             }
         }
         if closely && self.runs() {
-            self.state = self.task.stat()?.state;
+            self.state = self.task.state()?;
             self.busy = self.start.as_ref().is_some_and(|start| self.is_busy_since(start));
         }
         Some(())

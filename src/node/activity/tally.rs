@@ -6,8 +6,9 @@ use crate::node::libraries::{Kind, Library};
 
 /// Samples outside neutral code that settle a question of shares.
 const ENOUGH_TELLING: u32 = 20;
-/// Samples of any kind after which a poll loop would have shown itself.
-const ENOUGH: u32 = 150;
+/// Samples of any kind after which a poll loop would have shown itself. One that makes a system call in each round
+/// has only about one in fifty inside UCX.
+const ENOUGH: u32 = 600;
 
 #[derive(Debug, Default)]
 pub struct Tally(Vec<(Arc<Library>, u32)>);
@@ -38,8 +39,11 @@ impl Tally {
 
     /// Whether more samples are unlikely to change the answer.
     pub fn is_settled(&self) -> bool {
-        let in_doubt = self.count(Library::communicates) > 0 && !self.polls(true);
-        self.total() >= ENOUGH || (self.telling() >= ENOUGH_TELLING && !in_doubt)
+        let enough = self.total() >= ENOUGH || self.telling() >= ENOUGH_TELLING;
+        match self.count(Library::communicates) {
+            0 => enough,
+            samples => self.polls(true) && (enough || samples * 2 >= self.telling()),
+        }
     }
 
     /// A loop that naps is seldom caught awake, so one sample counts there.

@@ -80,7 +80,10 @@ struct Speed {
 impl History {
     /// Takes a reading, and says how often the link has dropped since the one before.
     pub fn take(&mut self, now: Time, reading: &PortReading, settings: &Settings) -> u64 {
-        self.missing_since = None;
+        // A device that returns is down until it is seen to be up.
+        if self.missing_since.take().is_some() {
+            self.up = Some(false);
+        }
         if reading.silent {
             self.silent_since.get_or_insert(now);
             (self.last.device, self.last.port) = (reading.device.clone(), reading.port);

@@ -63,7 +63,7 @@ impl Ports {
             if !drops.contains_key(key) {
                 port.missing_since.get_or_insert(now);
             }
-            if self.absent.contains(key) {
+            if self.absent.iter().any(|absent| same_port(absent, key)) {
                 port.announced.push(PortFault::Down);
             }
             let news = announce(port, now, drops.get(key).is_some_and(|drops| *drops > 0), settings);
@@ -79,11 +79,9 @@ impl Ports {
     }
 
     fn absent(&self, settings: &Settings) -> Vec<(String, u32)> {
-        let known = |&(device, port): &(&str, u32)| {
-            self.known.keys().any(|key| key.0.eq_ignore_ascii_case(device) && key.1 == port)
-        };
         let named = settings.required.iter().filter_map(|name| settings::split(name));
-        named.filter(|name| self.read && !known(name)).map(|(device, port)| (device.to_owned(), port)).collect()
+        let keys = named.map(|(device, port)| (device.to_owned(), port));
+        keys.filter(|key| self.read && !self.known.keys().any(|known| same_port(known, key))).collect()
     }
 
     pub fn report(&self, now: Time, settings: &Settings) -> (Vec<Port>, Vec<Finding>) {
@@ -153,6 +151,10 @@ impl Ports {
         }
         sum
     }
+}
+
+fn same_port(one: &(String, u32), other: &(String, u32)) -> bool {
+    one.0.eq_ignore_ascii_case(&other.0) && one.1 == other.1
 }
 
 /// Tells of each fault once, until it has cleared.
