@@ -1,8 +1,91 @@
 //! `qpwatch job`.
 
-#[derive(clap::Args)]
-pub struct Args {}
+use std::path::PathBuf;
+use std::process::ExitCode;
 
-pub fn run(_args: Args) -> anyhow::Result<std::process::ExitCode> {
-    unimplemented!()
+use anyhow::ensure;
+
+use crate::config::Config;
+use crate::job::gather::Query;
+use crate::job::launch::Launcher;
+use crate::job::scheduler::{JobId, hostlist};
+use crate::job::{print, verdict};
+use crate::units::Span;
+
+/// One verdict for a job, running or ended, from all its nodes
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  qpwatch job 9912                          does it hang, and which node or rank is to blame?
+  qpwatch job --hosts 'n[01-16]'            a job that no scheduler knows, over ssh
+  qpwatch job 9912 --from reports/*.json    merge what `dump --json` printed on each node")]
+pub struct Args {
+    /// The scheduler's id, or an array form such as 9912_7 [default: the job that this runs in, or the only one]
+    id: Option<JobId>,
+    /// Merge saved reports or summaries: files, directories, or - for standard input
+    #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with = "launcher")]
+    from: Vec<PathBuf>,
+    /// The job's nodes, such as n[01-16],gpu3 [default: those that the scheduler names]
+    #[arg(long, value_name = "LIST")]
+    hosts: Option<String>,
+    /// How to reach the nodes [default: srun for a running Slurm job, else ssh]
+    #[arg(long, value_name = "NAME")]
+    launcher: Option<Launcher>,
+    /// How long to wait for the nodes
+    #[arg(long, value_name = "SECS", default_value = "30")]
+    timeout: Span,
+    /// How long a node without a daemon watches; at most half of the timeout
+    #[arg(short, long, value_name = "SECS", default_value = "10")]
+    interval: Span,
+    /// The job's owner, where the scheduler cannot tell and several users claim the id
+    #[arg(long, value_name = "USER")]
+    user: Option<String>,
+    /// The daemon's socket, here and on the nodes
+    #[arg(long, value_name = "PATH")]
+    socket: Option<PathBuf>,
+    /// The configuration file, here and on the nodes
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    /// What the launcher runs on each node.
+    #[arg(long, hide = true)]
+    answer: bool,
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    ensure!(!args.timeout.0.is_zero() && !args.interval.0.is_zero(), "--timeout and --interval must be above 0");
+    let hosts = hostlist::expand(args.hosts.as_deref().unwrap_or_default())?;
+    ensure!(args.hosts.is_none() || !hosts.is_empty(), "--hosts names no host");
+    let surrounding =
+        || ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"].iter().find_map(|name| std::env::var(name).ok()?.parse().ok());
+    let mut passed_on = Vec::new();
+    for (flag, path) in [("socket", &args.socket), ("config", &args.config)] {
+        if let Some(path) = path {
+            passed_on.push(format!("--{flag}={}", std::path::absolute(path)?.display()));
+        }
+    }
+    let query = Query {
+        config: Config::load(args.config.as_deref())?,
+        id: args.id.or_else(|| surrounding().filter(|_| args.from.is_empty())),
+        uid: args.user.as_deref().map(crate::sys::user::uid_of).transpose()?,
+        hosts,
+        launcher: args.launcher,
+        socket: args.socket,
+        interval: Span(args.interval.0.min(if args.answer { args.interval.0 } else { args.timeout.0 / 2 })),
+        timeout: args.timeout,
+        passed_on,
+    };
+    if args.answer {
+        super::print(&query.answer()?)?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    let evidence = if args.from.is_empty() { query.gather()? } else { query.saved(&args.from)? };
+    let verdict = verdict::merge(evidence, &query.config.watch)?;
+    if args.json {
+        super::print_json(&verdict)?;
+    } else {
+        super::print(&print::verdict(&verdict))?;
+    }
+    Ok(verdict.status.exit_code())
 }

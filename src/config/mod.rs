@@ -84,7 +84,7 @@ impl Config {
     }
 
     /// The node's own settings, as far as this user can read them.
-    fn site() -> Self {
+    pub fn site() -> Self {
         let mut all = toml::Table::new();
         let _ = layer::read_with_fragments(places::SITE_FILE.as_ref(), false, &mut all);
         all.try_into().unwrap_or_default()

@@ -67,7 +67,7 @@ pub async fn serve(source: reload::Source) -> anyhow::Result<()> {
 pub async fn watch_until<T>(config: Config, end: impl Future<Output = T>) -> anyhow::Result<T> {
     let pipeline = Pipeline::start(&config, config.host())?;
     let hub = Hub::new(&pipeline, config, Journal::start(Destination::StandardError)?, None);
-    let summaries = Summaries::start(hub.clone());
+    let summaries = Summaries::start_in(hub.clone(), hub.config.borrow().state_dir());
     spawn_local(journal::serve(hub.clone()));
     let sampling = spawn_local({
         let hub = hub.clone();

@@ -1,27 +1,296 @@
-//! A summary for each job, kept in the state directory.
+//! Keeps a summary for each job, since its processes are gone by the time its epilog asks.
 
+use std::cell::RefCell;
+use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
 use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use tokio::sync::broadcast::error::RecvError;
+use tokio::sync::{Mutex, Notify};
+use tokio::task::{spawn_blocking, spawn_local};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::hub::Hub;
-use crate::report::Scope;
+use crate::job::gather::Remembered;
+use crate::job::store::{Store, make_dir};
+use crate::job::summary::Summary;
+use crate::report::{Event, EventKind, Owner, Scope, Visibility};
+use crate::units::Time;
+
+const MOST_JOBS: usize = 256;
+/// How stale the file of a job without events may grow.
+const SAVE_EVERY: Duration = Duration::from_secs(300);
 
 /// The fields of a socket request whose `op` is `summary`.
 #[derive(Debug, serde::Deserialize)]
-pub struct Request {}
+pub struct Request {
+    job: Option<String>,
+    uid: Option<u32>,
+    /// From the prolog: whatever is remembered under this id was an earlier run.
+    #[serde(default)]
+    start: bool,
+    /// From a hook: the scheduler's name for this node.
+    host: Option<String>,
+}
 
-pub struct Summaries;
+/// A job is its uid and its name together.
+type Key = (u32, String);
+
+fn key(owner: &Owner) -> Option<Key> {
+    Some((owner.uid, owner.name()?))
+}
+
+struct Entry {
+    summary: Summary,
+    /// How many of its processes the last look found.
+    present: usize,
+    /// When it must be on disk, if it has changed.
+    due: Option<Time>,
+    file: Option<PathBuf>,
+}
+
+impl Entry {
+    fn save_by(&mut self, time: Time) {
+        self.due = Some(self.due.map_or(time, |due| due.min(time)));
+    }
+}
+
+#[derive(Default)]
+struct Book {
+    entries: BTreeMap<Key, Entry>,
+    /// The files of forgotten jobs.
+    obsolete: Vec<PathBuf>,
+    looked: Time,
+}
+
+impl Book {
+    fn open(&mut self, key: Key, blank: impl FnOnce() -> Summary) -> &mut Entry {
+        if self.entries.len() >= MOST_JOBS && !self.entries.contains_key(&key) {
+            // From the user who has most, so that nobody can push out another's jobs by inventing ids.
+            let mut held = HashMap::new();
+            self.entries.keys().for_each(|(uid, _)| *held.entry(*uid).or_insert(0) += 1);
+            let worth = |(key, entry): &(&Key, &Entry)| (-held[&key.0], entry.present > 0, entry.summary.time);
+            if let Some(least) = self.entries.iter().min_by_key(worth).map(|(key, _)| key.clone()) {
+                self.forget(&least);
+            }
+        }
+        let new = || Entry { summary: blank(), present: 0, due: Some(Time::default()), file: None };
+        self.entries.entry(key).or_insert_with(new)
+    }
+
+    fn forget(&mut self, key: &Key) {
+        self.obsolete.extend(self.entries.remove(key).and_then(|entry| entry.file));
+    }
+}
+
+pub struct Summaries {
+    hub: Rc<Hub>,
+    store: Store,
+    /// Whether the directory is this daemon's alone, to reload and to prune.
+    own: bool,
+    book: RefCell<Book>,
+    changed: Notify,
+    writing: Mutex<()>,
+}
 
 impl Summaries {
-    /// Starts keeping summaries, in a task of its own.
-    pub fn start(_hub: Rc<Hub>) -> Rc<Self> {
-        Rc::new(Self)
+    /// Starts keeping summaries in the state directory, in tasks of its own.
+    pub fn start(hub: Rc<Hub>) -> Rc<Self> {
+        let store = Store::working(&hub.config.borrow());
+        Self::spawn(hub, store, true)
+    }
+
+    /// The same in a directory that other nodes share, from which nothing is read or removed.
+    pub fn start_in(hub: Rc<Hub>, dir: PathBuf) -> Rc<Self> {
+        Self::spawn(hub, Store(dir), false)
+    }
+
+    fn spawn(hub: Rc<Hub>, store: Store, own: bool) -> Rc<Self> {
+        let (book, changed, writing) = Default::default();
+        let this = Rc::new(Self { hub, store, own, book, changed, writing });
+        spawn_local(this.clone().follow());
+        spawn_local(this.clone().keep_saved());
+        this
     }
 
     /// `scope.uid` is `None` for root and the daemon's own user, who alone may change anything.
-    pub async fn answer(&self, _scope: &Scope, _request: Request) -> anyhow::Result<serde_json::Value> {
-        Ok(serde_json::Value::Null)
+    pub async fn answer(&self, scope: &Scope, request: Request) -> anyhow::Result<serde_json::Value> {
+        ensure!(scope.uid.is_none() || !(request.start || request.host.is_some()), "only root may change a summary");
+        if let Some(host) = request.host.filter(|_| self.hub.config.borrow().daemon.host.is_none()) {
+            ensure!(host.len() <= 255, "`host` is too long");
+            self.hub.watch.borrow_mut().set_host(host);
+        }
+        let mut book = self.book.borrow_mut();
+        if request.start {
+            book.forget(&request.uid.zip(request.job.clone()).context("`start` needs `job` and `uid`")?);
+            self.changed.notify_one();
+        }
+        let asked = Scope { uid: request.uid, job: request.job };
+        let summaries = book.entries.values().map(|entry| &entry.summary);
+        let wanted =
+            |it: &&Summary| asked.job.is_some() && [scope, &asked].iter().all(|scope| scope.covers(&it.summary.owner));
+        Ok(serde_json::to_value(Remembered { summaries: summaries.filter(wanted).cloned().collect() })?)
     }
 
     /// Saves what is not yet saved, as the daemon stops.
-    pub async fn flush(&self) {}
+    pub async fn flush(&self) {
+        self.look();
+        self.save(Time(u64::MAX)).await;
+    }
+
+    fn period(&self) -> Duration {
+        (self.hub.config.borrow().watch.interval.0 * 10).clamp(Duration::from_millis(500), Duration::from_secs(60))
+    }
+
+    async fn follow(self: Rc<Self>) {
+        /// Lets a burst of events cost one look.
+        const SOON: Duration = Duration::from_millis(500);
+
+        let mut events = self.hub.events.subscribe();
+        let mut next = Instant::now() + SOON;
+        loop {
+            tokio::select! {
+                () = sleep_until(next) => {
+                    self.look();
+                    next = Instant::now() + self.period();
+                }
+                batch = events.recv() => match batch {
+                    Ok(batch) if self.note(&batch) => next = next.min(Instant::now() + SOON),
+                    Ok(_) | Err(RecvError::Lagged(_)) => {}
+                    Err(RecvError::Closed) => return,
+                },
+            }
+        }
+    }
+
+    /// Says whether the ranks are worth a look. They are not as they exit.
+    fn note(&self, events: &[Event]) -> bool {
+        let (mut book, mut worth_a_look) = (self.book.borrow_mut(), false);
+        for (event, owner) in events.iter().filter_map(|event| Some((event, event.owner()?))) {
+            let Some(key) = key(&owner) else { continue };
+            let entry = book.open(key, || Summary::new(owner, &event.host, event.time));
+            entry.summary.note(event);
+            entry.save_by(Time::default());
+            worth_a_look |= !matches!(event.event, EventKind::Gone | EventKind::Lost);
+            self.changed.notify_one();
+        }
+        worth_a_look
+    }
+
+    fn look(&self) {
+        let (report, now) = (self.hub.overview(&Scope::default()), self.hub.clock.now());
+        let mut jobs: HashMap<_, Vec<_>> = HashMap::new();
+        for process in report.processes.iter().filter(|process| process.visibility != Visibility::Stale) {
+            if let Some(key) = key(&process.owner) {
+                jobs.entry(key).or_default().push(process);
+            }
+        }
+        let mut book = self.book.borrow_mut();
+        let covered = (now - std::mem::replace(&mut book.looked, now)).min(self.period() * 2);
+        for (_, entry) in book.entries.iter_mut().filter(|(key, entry)| entry.present > 0 && !jobs.contains_key(key)) {
+            entry.present = 0;
+            entry.save_by(now);
+        }
+        for (name, ranks) in jobs {
+            let job = report.jobs.iter().find(|job| key(&job.owner).as_ref() == Some(&name));
+            let entry = book.open(name, || Summary::new(ranks[0].owner.clone(), &report.host, report.time));
+            let before = std::mem::replace(&mut entry.present, ranks.len());
+            // It came at some time since the last look.
+            let covered = if before == 0 { covered / 2 } else { covered };
+            entry.summary.host.clone_from(&report.host);
+            entry.summary.ports.clone_from(&report.ports);
+            // What ports gathered since the daemon started is not this job's. The epilog knows what is.
+            entry.summary.ports.iter_mut().for_each(|port| port.growth.clear());
+            entry.summary.observe(report.time, covered, job, &ranks, ranks.len() < before);
+            let troubled = entry.summary.summary.stalls.iter().any(|stall| stall.outcome.is_none());
+            entry.save_by(now + if troubled { self.period() / 2 } else { SAVE_EVERY });
+        }
+        if book.entries.values().any(|entry| entry.due.is_some_and(|due| due <= now)) {
+            self.changed.notify_one();
+        }
+    }
+
+    async fn keep_saved(self: Rc<Self>) {
+        if self.own {
+            self.reload().await;
+        }
+        loop {
+            self.changed.notified().await;
+            self.save(self.hub.clock.now()).await;
+            sleep(Duration::from_millis(250)).await;
+        }
+    }
+
+    async fn reload(&self) {
+        let store = self.store.clone();
+        let found = spawn_blocking(move || store.load_all()).await.unwrap_or_default();
+        let mut book = self.book.borrow_mut();
+        for (file, mut summary) in found {
+            let Some(key) = key(&summary.summary.owner) else { continue };
+            // A slow disk can let the watching get ahead of this.
+            if let Some(young) = book.entries.remove(&key) {
+                summary.summary.stalls.extend(young.summary.summary.stalls);
+            }
+            let entry = book.open(key, || summary);
+            (entry.file, entry.due) = (Some(file), None);
+        }
+    }
+
+    async fn save(&self, now: Time) {
+        let _turn = self.writing.lock().await;
+        let (mut due, mut obsolete) = (Vec::new(), Vec::new());
+        {
+            let book = &mut *self.book.borrow_mut();
+            obsolete.append(&mut book.obsolete);
+            for (key, entry) in &mut book.entries {
+                if entry.due.take_if(|due| *due <= now).is_some() {
+                    // The host's name is part of the file's, and a hook can change it.
+                    let file = self.store.path(&entry.summary);
+                    obsolete.extend(entry.file.replace(file.clone()).filter(|old| *old != file));
+                    due.push((key.clone(), entry.summary.clone()));
+                }
+            }
+        }
+        if due.is_empty() && obsolete.is_empty() {
+            return;
+        }
+        let (store, own) = (self.store.clone(), self.own);
+        let write = move || {
+            obsolete.iter().filter(|_| own).for_each(|file| Store::remove(file));
+            let save = |summary| make_dir(&store.0, if own { 0o700 } else { 0o755 }).and_then(|()| store.save(summary));
+            due.iter().filter_map(|(key, summary)| Some((key.clone(), save(summary).err()?))).collect::<Vec<_>>()
+        };
+        let failures = spawn_blocking(write).await.unwrap_or_default();
+        for (key, _) in &failures {
+            if let Some(entry) = self.book.borrow_mut().entries.get_mut(key) {
+                entry.save_by(self.hub.clock.now() + self.period());
+            }
+        }
+        // Only the cause, since the file's name would tell everyone of the job.
+        let trouble = |(_, error): &(_, anyhow::Error)| {
+            format!("cannot save job summaries in {}: {}", self.store.0.display(), error_kind(error))
+        };
+        self.hub.trouble("summaries", failures.first().map(trouble));
+    }
+}
+
+fn error_kind(error: &anyhow::Error) -> String {
+    error.downcast_ref::<std::io::Error>().map_or("they cannot be encoded".into(), |error| error.kind().to_string())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_user_who_invents_jobs_pushes_out_only_their_own() {
+        let mut book = Book::default();
+        for (uid, job) in [(1, 0)].into_iter().chain((0..1000).map(|job| (2, job))) {
+            book.open((uid, job.to_string()), || Summary::new(Owner::default(), "n1", jiff::Timestamp::UNIX_EPOCH));
+        }
+        assert_eq!(book.entries.len(), MOST_JOBS);
+        assert!(book.entries.contains_key(&(1, "0".into())));
+    }
 }

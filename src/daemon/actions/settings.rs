@@ -1,0 +1,77 @@
+//! One `[[action]]` of the configuration.
+
+use serde::Deserialize;
+
+use crate::job::scheduler::{CommandLine, Label};
+use crate::report::EventKind;
+use crate::units::Span;
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "Written")]
+pub struct Action {
+    name: Option<String>,
+    pub(super) on: Vec<EventKind>,
+    pub(super) command: CommandLine,
+    /// How long the condition must have lasted.
+    pub(super) after: Option<Span>,
+    pub(super) timeout: Span,
+    /// For each user's events, and for the node's own.
+    pub(super) max_per_hour: usize,
+    pub(super) once_per_job: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Written {
+    name: Option<Label>,
+    on: Vec<EventKind>,
+    command: CommandLine,
+    after: Option<Span>,
+    timeout: Option<Span>,
+    max_per_hour: Option<usize>,
+    #[serde(default)]
+    once_per_job: bool,
+}
+
+impl TryFrom<Written> for Action {
+    type Error = String;
+
+    fn try_from(
+        Written { name, on, command, after, timeout, max_per_hour, once_per_job }: Written,
+    ) -> Result<Self, String> {
+        use EventKind::*;
+        let (timeout, max_per_hour) = (timeout.unwrap_or(Span::secs(30)), max_per_hour.unwrap_or(20));
+        if on.is_empty() {
+            return Err("`on` names no event".into());
+        }
+        let lasts =
+            |kind: &&EventKind| matches!(kind, Stuck | Unconfirmed | Unpolled | Unresponsive | Quiet | PortDown);
+        if let Some(kind) = on.iter().find(|kind| after.is_some() && !lasts(kind)) {
+            return Err(format!("`after` needs a condition that lasts, which \"{kind}\" is not"));
+        }
+        if timeout.0.is_zero() || timeout > Span::secs(3600) {
+            return Err("`timeout` must be above 0 and at most an hour".into());
+        }
+        if !(1..=3600).contains(&max_per_hour) {
+            return Err("`max_per_hour` must be from 1 to 3600".into());
+        }
+        Ok(Self { name: name.map(|name| name.0), on, command, after, timeout, max_per_hour, once_per_job })
+    }
+}
+
+impl Action {
+    pub(super) fn name(&self) -> &str {
+        self.name.as_deref().unwrap_or_else(|| self.command.words()[0].rsplit('/').next().unwrap_or_default())
+    }
+
+    /// The same on every node and in every release, and different for two actions that differ in what they do.
+    pub(super) fn identity(&self) -> String {
+        let mut sum = flate2::Crc::new();
+        let kinds = self.on.iter().map(ToString::to_string);
+        let after = self.after.map(|after| after.0.as_millis().to_string());
+        for word in kinds.chain(after).chain(self.command.words().iter().cloned()).chain(self.name.clone()) {
+            sum.update((word + "\0").as_bytes());
+        }
+        format!("{:08x}", sum.sum())
+    }
+}

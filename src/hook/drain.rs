@@ -1,0 +1,166 @@
+//! Whether to drain or resume this node, and doing so under Slurm. The reason is the only record of why.
+
+use std::fmt;
+use std::time::Duration;
+
+use anyhow::Context;
+
+use crate::job::scheduler::Tools;
+
+const PREFIX: &str = "qpwatch: ";
+const PATIENCE: Duration = Duration::from_millis(2500);
+
+/// Evidence against this node.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Fault {
+    Down(String),
+    /// The port, and the counters that grew.
+    Errors(String, Vec<String>),
+    Probe(String),
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Down(port) => write!(f, "port {port} is down"),
+            Self::Errors(port, grown) => write!(f, "port {port} has errors ({})", grown.join(", ")),
+            Self::Probe(name) => write!(f, "probe {name} failed"),
+        }
+    }
+}
+
+/// What one hook found.
+#[derive(Default)]
+pub struct Health {
+    pub faults: Vec<Fault>,
+    /// The faults that were looked for and shown to be absent.
+    pub cleared: Vec<Fault>,
+}
+
+impl Health {
+    pub fn reason(&self) -> Option<String> {
+        let faults: Vec<_> = self.faults.iter().map(Fault::to_string).collect();
+        (!faults.is_empty()).then(|| PREFIX.to_owned() + &faults.join("; "))
+    }
+}
+
+/// The node as Slurm has it.
+#[derive(Debug)]
+struct Node {
+    /// Such as `IDLE` and `DRAIN`.
+    states: Vec<String>,
+    reason: Option<String>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Step {
+    Nothing,
+    Drain(String),
+    /// It is already drained by qpwatch for all that is wrong.
+    Keep,
+    /// Somebody else has taken it out of service.
+    Leave,
+    Resume,
+}
+
+fn decide(node: &Node, health: &Health, may_resume: bool) -> Step {
+    let is = |state: &str| node.states.iter().any(|it| it.starts_with(state));
+    let ours = node.reason.as_deref().and_then(|reason| reason.strip_prefix(PREFIX)).filter(|_| is("DRAIN"));
+    let Some(ours) = ours.filter(|_| !["DOWN", "FAIL", "REBOOT"].into_iter().any(is)) else {
+        let out_of_service = node.reason.is_some() || ["DRAIN", "DOWN", "FAIL"].into_iter().any(is);
+        return match health.reason() {
+            Some(_) if out_of_service => Step::Leave,
+            reason => reason.map_or(Step::Nothing, Step::Drain),
+        };
+    };
+    // Errors are never shown to be absent, nor is anything that an administrator has added.
+    let mut clauses: Vec<_> = ours.split("; ").map(str::to_owned).collect();
+    clauses.retain(|clause| !health.cleared.iter().any(|fault| fault.to_string().eq_ignore_ascii_case(clause)));
+    let unchanged = clauses.len();
+    for fault in health.faults.iter().map(Fault::to_string) {
+        if !clauses.iter().any(|clause| clause.split('(').next() == fault.split('(').next()) {
+            clauses.push(fault);
+        }
+    }
+    match clauses.len() {
+        0 if may_resume => Step::Resume,
+        length if length > unchanged => Step::Drain(PREFIX.to_owned() + &clauses.join("; ")),
+        _ if health.faults.is_empty() => Step::Nothing,
+        _ => Step::Keep,
+    }
+}
+
+fn parse_node(shown: &str) -> Option<Node> {
+    let field = |name: &str| shown.lines().find_map(|line| line.trim_start().strip_prefix(name));
+    let states = field("State=")?.split_whitespace().next()?.split('+').map(str::to_owned).collect();
+    // Slurm appends who set the reason and when.
+    let reason =
+        field("Reason=").map(|reason| reason.rsplit_once(" [").map_or(reason, |(reason, _)| reason).to_owned());
+    Some(Node { states, reason })
+}
+
+/// Looks at the node first, since a drain overwrites the reason of an earlier one.
+pub async fn apply(tools: &Tools, name: &str, health: &Health, may_resume: bool) -> anyhow::Result<Step> {
+    let shown = tools.ask("scontrol", &["show", "node", name], PATIENCE).await?;
+    let step = decide(&parse_node(&shown).context("cannot read the node's state from scontrol")?, health, may_resume);
+    let node = format!("NodeName={name}");
+    match &step {
+        Step::Drain(reason) => {
+            tools.ask("scontrol", &["update", &node, "State=DRAIN", &format!("Reason={reason}")], PATIENCE).await?
+        }
+        Step::Resume => tools.ask("scontrol", &["update", &node, "State=RESUME"], PATIENCE).await?,
+        _ => String::new(),
+    };
+    Ok(step)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn step(state: &str, reason: &str, faults: &[Fault], cleared: &[Fault]) -> Step {
+        let reason =
+            if reason.is_empty() { String::new() } else { format!("   Reason={reason} [root@2026-03-01T12:00:00]\n") };
+        let node =
+            parse_node(&format!("NodeName=n1 Arch=x86_64\n   State={state} ThreadsPerCore=1\n{reason}")).unwrap();
+        decide(&node, &Health { faults: faults.into(), cleared: cleared.into() }, true)
+    }
+
+    fn down() -> [Fault; 1] {
+        [Fault::Down("mlx5_0:1".into())]
+    }
+
+    const DOWN: &str = "qpwatch: port mlx5_0:1 is down";
+    const ERRORS: &str = "qpwatch: port mlx5_0:1 has errors (symbol_error +30)";
+
+    #[test]
+    fn a_fault_drains_once_and_its_repair_resumes() {
+        assert_eq!(step("MIXED", "", &[], &down()), Step::Nothing);
+        assert_eq!(step("MIXED", "", &down(), &[]), Step::Drain(DOWN.into()));
+        assert_eq!(step("IDLE+DRAIN", DOWN, &down(), &[]), Step::Keep);
+        assert_eq!(step("IDLE+DRAIN", DOWN, &[], &down()), Step::Resume);
+    }
+
+    #[test]
+    fn another_drain_is_neither_overwritten_nor_resumed() {
+        for (state, reason) in [("IDLE+DRAIN", "bad DIMM"), ("DOWN+DRAIN", DOWN), ("IDLE+DRAIN+REBOOT_REQUESTED", DOWN)]
+        {
+            assert_eq!(step(state, reason, &down(), &[]), Step::Leave);
+            assert_eq!(step(state, reason, &[], &down()), Step::Nothing);
+        }
+        assert_eq!(step("IDLE+DRAIN", &format!("{DOWN}, cable ordered"), &[], &down()), Step::Nothing);
+    }
+
+    #[test]
+    fn a_port_that_is_not_shown_to_be_up_again_keeps_its_drain() {
+        assert_eq!(step("IDLE+DRAIN", DOWN, &[], &[Fault::Down("mlx5_1:1".into())]), Step::Nothing);
+    }
+
+    #[test]
+    fn a_drain_for_errors_outlives_every_other_fault() {
+        let both = format!("{ERRORS}; port mlx5_0:1 is down");
+        assert_eq!(step("IDLE+DRAIN", ERRORS, &[], &down()), Step::Nothing);
+        assert_eq!(step("IDLE+DRAIN", ERRORS, &down(), &[]), Step::Drain(both.clone()));
+        assert_eq!(step("IDLE+DRAIN", &both, &[], &down()), Step::Nothing);
+    }
+}

@@ -1,0 +1,60 @@
+//! One user's UCX mounts, and clearing those that dead processes left.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::ensure;
+use rustix::io::Errno;
+
+use super::context::Account;
+use crate::job::scheduler::Tools;
+
+pub struct Mount {
+    point: PathBuf,
+    /// `COMM@pid:N`.
+    source: String,
+}
+
+impl Mount {
+    fn is_alive(&self) -> bool {
+        self.point.file_name().is_some_and(|pid| Path::new("/proc").join(pid).exists())
+    }
+
+    /// `ucx_vfs` also mounts a tree for itself.
+    pub fn serves_a_job(&self) -> bool {
+        self.is_alive() && !self.source.starts_with("ucx_vfs@")
+    }
+}
+
+/// The mount table, of which no path is touched.
+pub fn table() -> anyhow::Result<Vec<procfs::process::MountInfo>> {
+    let text = String::from_utf8_lossy(&std::fs::read("/proc/self/mountinfo")?).into_owned();
+    Ok(text.lines().filter_map(|line| procfs::process::MountInfo::from_line(line).ok()).collect())
+}
+
+pub fn mounts_of(uid: u32) -> anyhow::Result<Vec<Mount>> {
+    let owner = Some(uid.to_string());
+    let theirs = table()?
+        .into_iter()
+        .filter(|it| it.fs_type == "fuse.ucx_vfs" && it.super_options.get("user_id") == Some(&owner));
+    Ok(theirs.map(|it| Mount { point: it.mount_point, source: it.mount_source.unwrap_or_default() }).collect())
+}
+
+/// Unmounts the trees whose process is gone and that nothing serves, so never one of the user's other jobs.
+pub fn clear(user: &Account, tools: &Tools) -> anyhow::Result<()> {
+    let dead: Vec<_> = mounts_of(user.uid)?.into_iter().filter(|mount| !mount.is_alive()).collect();
+    user.act(|| {
+        let unserved =
+            |mount: &&Mount| matches!(rustix::fs::statfs(&mount.point), Err(Errno::NOTCONN | Errno::CONNABORTED));
+        let mut stuck = 0;
+        for mount in dead.iter().filter(unserved) {
+            let mut unmount = Command::new("fusermount3");
+            unmount.args(["-u", "-z", "--"]).arg(&mount.point).env_clear().env("PATH", tools.path()).current_dir("/");
+            unmount.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).status()?;
+            // ucx_vfs may have been quicker.
+            stuck += u64::from(std::fs::remove_dir(&mount.point).is_err() && unserved(&mount));
+        }
+        ensure!(stuck == 0, "fusermount3 could not unmount {stuck} of them");
+        Ok(())
+    })
+}

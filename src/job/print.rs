@@ -1,0 +1,129 @@
+//! A job's verdict as people read it: one screen, however many nodes it has.
+
+use std::fmt::Write;
+
+use super::summary::span;
+use super::suspects::Group;
+use super::verdict::{HostStall, Verdict};
+use crate::report::text::{self, count, or_dash};
+use crate::report::{Activity, JobState, Port, Status};
+
+/// Rows in each list.
+const ROWS: usize = 5;
+
+pub fn verb(activity: Activity, ranks: u64) -> &'static str {
+    let (one, many) = match activity {
+        Activity::Polling => ("polls", "poll"),
+        Activity::Computing => ("computes", "compute"),
+        Activity::Gpu => ("is on the GPU", "are on the GPU"),
+        Activity::Io => ("does file I/O", "do file I/O"),
+        Activity::Blocked => ("is blocked in the kernel", "are blocked in the kernel"),
+        Activity::Sleeping => ("sleeps", "sleep"),
+        Activity::Stopped => ("is stopped", "are stopped"),
+        Activity::Unknown => ("could not be sampled", "could not be sampled"),
+    };
+    if ranks == 1 { one } else { many }
+}
+
+/// "510 poll".
+pub fn doing(activity: Activity, ranks: u64) -> String {
+    format!("{ranks} {}", verb(activity, ranks))
+}
+
+/// "510 poll in libucp, 1 sleeps, 1 is stopped".
+pub fn groups(groups: &[Group]) -> String {
+    let group = |group: &Group| {
+        let library = group.library.as_ref().map_or(String::new(), |library| format!(" in {library:.40}"));
+        doing(group.activity, group.ranks) + &library
+    };
+    let rest: u64 = groups.iter().skip(ROWS).map(|group| group.ranks).sum();
+    let rest = (rest > 0).then(|| format!("{rest} more"));
+    groups.iter().take(ROWS).map(group).chain(rest).collect::<Vec<_>>().join(", ")
+}
+
+/// The counters of a port that grew, if any did.
+pub fn growth(port: &Port) -> Option<String> {
+    let grown = port.growth.iter().filter(|(_, growth)| **growth > 0);
+    let grown: Vec<_> = grown.map(|(counter, growth)| format!("{counter} +{growth}")).collect();
+    (!grown.is_empty()).then(|| format!("port {}:{} {}", port.device, port.port, grown.join(", ")))
+}
+
+fn headline(verdict: &Verdict) -> String {
+    let tense = |now: &'static str, then: &'static str| if verdict.ended { then } else { now };
+    let stuck = count(verdict.stuck, "stuck QP");
+    let finding = match verdict.state {
+        _ if verdict.hung && verdict.stuck > 0 => format!("{}, with {stuck}", tense("hangs", "hung")),
+        _ if verdict.hung => tense("hangs", "hung").into(),
+        _ if verdict.stuck > 0 => format!("{} {stuck}", tense("has", "had")),
+        _ if verdict.since.is_some() => format!("{} held up, but is not shown to hang", tense("is", "was")),
+        _ if verdict.status >= Status::Warning => format!("{} a port with a fault", tense("has", "had")),
+        _ if verdict.ranks == 0 => "has no RDMA process that could be seen".into(),
+        _ if verdict.ended => "showed no lasting stall".into(),
+        JobState::Unknown => "shows no stall".into(),
+        state => format!("is {state}"),
+    };
+    let since = verdict.since.map_or(String::new(), |since| format!(" since {since:.0}"));
+    let unseen = match verdict.silent.len() as u64 {
+        _ if verdict.complete => String::new(),
+        0 => "; not all of it could be seen".into(),
+        silent => format!("; nothing came from {}", count(silent, "node")),
+    };
+    let name = verdict.job.as_ref().map_or("the job".into(), |job| format!("job {job}"));
+    format!("{}: {name} {finding}{since}{unseen}", verdict.status.to_string().to_uppercase())
+}
+
+pub fn verdict(verdict: &Verdict) -> String {
+    let mut out = format!("{}\n", text::plain(&headline(verdict)));
+    if verdict.nodes > 0 {
+        let watched = verdict.watched.map(|share| format!(", watched for at least {:.0}% of its time", share * 100.0));
+        let when = if verdict.ended { "; at the end " } else { ": " };
+        let doing = (!verdict.groups.is_empty()).then(|| format!("{when}{}", groups(&verdict.groups)));
+        let (ranks, nodes) = (count(verdict.ranks, "rank"), count(verdict.nodes, "node"));
+        let line = format!("{ranks} on {nodes}{}{}", watched.unwrap_or_default(), doing.unwrap_or_default());
+        let _ = writeln!(out, "{}", text::plain(&line));
+    }
+    let suspects = verdict.suspects.iter();
+    let suspects = suspects.map(|it| vec![it.host.clone(), or_dash(it.rank), or_dash(it.pid), it.reason.clone()]);
+    list(&mut out, &["SUSPECT", "RANK", "PID", "WHY"], suspects, 0);
+    if verdict.suspects.is_empty() && verdict.since.is_some() {
+        out += "\nNo node or rank stands out. A stalled QP is often the victim: try `qpwatch fabric errors`.\n";
+    }
+    let header = ["HOST", "RANK", "QP", "DEVICE", "STALL", "SINCE", "FOR", "CAUSE", "END"];
+    list(&mut out, &header, verdict.stalls.iter().map(stall_row), verdict.stalls_omitted);
+    if !verdict.notes.is_empty() {
+        out.push('\n');
+    }
+    for note in verdict.notes.iter().take(3) {
+        let _ = writeln!(out, "{}", text::plain(note));
+    }
+    more(&mut out, verdict.notes.len().saturating_sub(3) as u64);
+    out
+}
+
+fn stall_row(HostStall { host, stall }: &HostStall) -> Vec<String> {
+    vec![
+        host.clone(),
+        or_dash(stall.rank),
+        or_dash(stall.qp_num),
+        or_dash(stall.device.as_ref()),
+        stall.kind.to_string(),
+        format!("{:.0}", stall.since),
+        span(stall.stalled_s.round()).to_string(),
+        or_dash(stall.cause),
+        or_dash(stall.outcome),
+    ]
+}
+
+fn list(out: &mut String, header: &[&str], rows: impl ExactSizeIterator<Item = Vec<String>>, omitted: u64) {
+    let length = rows.len();
+    if length > 0 {
+        let _ = write!(out, "\n{}", text::table(header, rows.take(ROWS)));
+        more(out, omitted.saturating_add(length.saturating_sub(ROWS) as u64));
+    }
+}
+
+fn more(out: &mut String, number: u64) {
+    if number > 0 {
+        let _ = writeln!(out, "and {number} more (see --json)");
+    }
+}

@@ -1,0 +1,169 @@
+//! A directory of summaries, `JOB/HOST.UID.json`, which many nodes may share. Every call here can block.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{PermissionsExt, lchown, symlink};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+
+use super::summary::{Summary, VERSION};
+use crate::config::Config;
+use crate::report::Owner;
+use crate::sys::{file, user};
+
+const LARGEST_FILE: u64 = 8 << 20;
+
+#[derive(Clone, Debug)]
+pub struct Store(pub PathBuf);
+
+/// A job's id is its owner's claim, so only part of it can go into a path as it is.
+fn file_name(text: &str) -> String {
+    let escape = |(place, byte): (usize, u8)| match byte {
+        _ if byte.is_ascii_alphanumeric() || (place > 0 && b"._-+[]".contains(&byte)) => char::from(byte).to_string(),
+        _ => format!("%{byte:02x}"),
+    };
+    format!("{:.200}", text.bytes().enumerate().map(escape).collect::<String>())
+}
+
+/// Makes a directory with exactly this mode, whatever the umask, unless it is there.
+pub fn make_dir(dir: &Path, mode: u32) -> anyhow::Result<()> {
+    if dir.is_dir() {
+        return Ok(());
+    }
+    if let Some(parent) = dir.parent().filter(|parent| !parent.as_os_str().is_empty()) {
+        make_dir(parent, 0o755)?;
+    }
+    match fs::create_dir(dir) {
+        Err(_) if dir.is_dir() => Ok(()),
+        made => made.and_then(|()| fs::set_permissions(dir, Permissions::from_mode(mode))),
+    }
+    .with_context(|| format!("cannot create {}", dir.display()))
+}
+
+/// The JSON files of a directory, in order.
+pub fn json_files(dir: &Path) -> std::io::Result<Vec<PathBuf>> {
+    let mut files: Vec<_> = fs::read_dir(dir)?.flatten().map(|entry| entry.path()).collect();
+    files.retain(|path| path.extension().is_some_and(|extension| extension == "json"));
+    files.sort();
+    Ok(files)
+}
+
+/// Removes all but the `keep` newest entries of a directory.
+pub fn prune(dir: &Path, keep: usize) {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+    let mut aged: Vec<_> =
+        entries.filter_map(|entry| Some((entry.metadata().ok()?.modified().ok()?, entry.path()))).collect();
+    aged.sort();
+    for (_, path) in aged.iter().rev().skip(keep) {
+        let _ = fs::remove_file(path).or_else(|_| fs::remove_dir_all(path));
+    }
+}
+
+impl Store {
+    /// The daemon's own summaries, of jobs as their processes name them.
+    pub fn working(config: &Config) -> Self {
+        Self(config.state_dir().join("jobs"))
+    }
+
+    /// The epilog's summaries, of jobs as the scheduler names them.
+    pub fn published(config: &Config) -> Self {
+        config.hook.summary_dir.clone().map_or_else(|| Self::of_node(config), Self)
+    }
+
+    /// Where they go when the site names no directory, or that one fails.
+    pub fn of_node(config: &Config) -> Self {
+        Self(config.state_dir().join("summaries"))
+    }
+
+    /// Where to look for them. A user's state directory is not the node's.
+    pub fn readable(config: &Config) -> Vec<Self> {
+        let node = Config::site().daemon.state_dir.unwrap_or("/var/lib/qpwatch".into());
+        let node = config.daemon.state_dir.is_none().then(|| Self(node.join("summaries")));
+        [Self::published(config), Self::of_node(config)].into_iter().chain(node).collect()
+    }
+
+    pub fn job_dir(&self, job: &str) -> PathBuf {
+        self.0.join(file_name(job))
+    }
+
+    pub fn path(&self, summary: &Summary) -> PathBuf {
+        let Owner { uid, .. } = summary.summary.owner;
+        let run = if summary.summary.run == 0 { String::new() } else { format!(".run{}", summary.summary.run) };
+        let dir = self.job_dir(&summary.summary.owner.name().unwrap_or_default());
+        dir.join(format!("{}.{uid}{run}.json", file_name(&summary.host)))
+    }
+
+    /// Writes a summary that only the writer can read.
+    pub fn save(&self, summary: &Summary) -> anyhow::Result<PathBuf> {
+        let path = self.path(summary);
+        make_dir(path.parent().unwrap_or(&self.0), 0o755)?;
+        file::replace(&path, (serde_json::to_string(summary)? + "\n").as_bytes(), 0o400)?;
+        Ok(path)
+    }
+
+    /// Writes a summary for the job's owner, to be found under the job's array form as well.
+    pub fn publish(&self, summary: &Summary) -> anyhow::Result<PathBuf> {
+        let (path, owner) = (self.save(summary)?, &summary.summary.owner);
+        // The array form is the processes' own claim, so it must not pass for a raw id, nor displace another's link.
+        let is_array =
+            |alias: &&str| alias.split_once('_').is_some_and(|(a, b)| a.parse::<u32>().and(b.parse::<u32>()).is_ok());
+        if let Some(dir) = owner.job_alias.as_deref().filter(is_array).map(|alias| self.job_dir(alias))
+            && make_dir(&dir, 0o755).is_ok()
+        {
+            let _ = symlink(
+                Path::new("..").join(path.strip_prefix(&self.0)?),
+                dir.join(path.file_name().unwrap_or_default()),
+            );
+        }
+        if owner.uid != user::own_uid() {
+            lchown(&path, Some(owner.uid), None)
+                .with_context(|| format!("cannot give {} to the job's owner", path.display()))?;
+        }
+        Ok(path)
+    }
+
+    /// Removes a summary's file, and the job's directory if that leaves it empty.
+    pub fn remove(path: &Path) {
+        let _ = fs::remove_file(path);
+        let _ = path.parent().map(fs::remove_dir);
+    }
+
+    pub fn load(path: &Path) -> anyhow::Result<Summary> {
+        let summary: Summary = serde_json::from_str(&file::read_text(path, LARGEST_FILE)?)
+            .with_context(|| format!("{} is not a summary", path.display()))?;
+        ensure!(summary.summary.version == VERSION, "{} was written by a newer qpwatch", path.display());
+        Ok(summary)
+    }
+
+    /// Every summary with its file. What a crash left half written is removed.
+    pub fn load_all(&self) -> Vec<(PathBuf, Summary)> {
+        let files = walkdir::WalkDir::new(&self.0).min_depth(2).max_depth(2).into_iter().flatten();
+        let load = |path: PathBuf| match Self::load(&path) {
+            Ok(summary) => Some((path, summary)),
+            Err(error) => {
+                if error.downcast_ref::<serde_json::Error>().is_some_and(|error| !error.is_data()) {
+                    Self::remove(&path);
+                }
+                None
+            }
+        };
+        files.map(walkdir::DirEntry::into_path).filter_map(load).collect()
+    }
+
+    /// The readable summaries of one job.
+    pub fn of_job(&self, job: &str) -> Vec<Summary> {
+        json_files(&self.job_dir(job)).unwrap_or_default().iter().filter_map(|path| Self::load(path).ok()).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_claimed_id_cannot_leave_the_directory() {
+        let store = Store("/state".into());
+        assert_eq!(store.job_dir("../../etc/x"), Path::new("/state/%2e.%2f..%2fetc%2fx"));
+        assert_eq!(store.job_dir("12[3].head"), Path::new("/state/12[3].head"));
+    }
+}

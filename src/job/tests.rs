@@ -1,0 +1,151 @@
+//! The merge, from reports as nodes print them to the verdict as people read it.
+
+use serde_json::{Value, json};
+
+use super::verdict::{Evidence, Verdict, merge};
+use super::{account, print};
+use crate::report::Status;
+
+/// A node of job 9912 with one rank for each activity, numbered from ten times the node's number.
+fn node(number: u32, state: &str, quiet_s: f64, activities: &[&str]) -> Value {
+    let rank = |(place, activity): (usize, &&str)| {
+        let (rank, library) = (number * 10 + place as u32, (*activity == "polling").then_some("libucp"));
+        json!({"pid": 4000 + rank, "uid": 1001, "job": "9912", "rank": rank, "visibility": "observed",
+               "activity": activity, "library": library})
+    };
+    json!({"schema": 1, "host": format!("n{number}"), "time": "2026-03-01T12:00:00Z", "status": "ok", "complete": true,
+           "jobs": [{"job": "9912", "uid": 1001, "state": state, "quiet_s": quiet_s}],
+           "processes": activities.iter().enumerate().map(rank).collect::<Vec<_>>()})
+}
+
+fn waiting(number: u32) -> Value {
+    node(number, "waiting", 600.0, &["polling"; 4])
+}
+
+fn stuck(mut node: Value, stalled_s: f64, cause: &str) -> Value {
+    node["qps"] = json!([{"pid": node["processes"][0]["pid"], "qp_num": "0x1a2b", "device": "mlx5_0", "state": "stuck",
+                          "stalled_s": stalled_s, "cause": cause}]);
+    node
+}
+
+fn try_merge(nodes: &[Value], hosts: &str, uid: Option<u32>) -> anyhow::Result<Verdict> {
+    let accounts = account::parse(&nodes.iter().map(Value::to_string).collect::<String>())?;
+    let hosts = super::scheduler::hostlist::expand(hosts)?;
+    merge(Evidence { accounts, hosts, uid, ..Evidence::default() }, &Default::default())
+}
+
+fn verdict(nodes: &[Value]) -> Verdict {
+    try_merge(nodes, "", None).unwrap()
+}
+
+fn suspects(verdict: &Verdict) -> Vec<(&str, Option<u32>)> {
+    verdict.suspects.iter().map(|suspect| (suspect.host.as_str(), suspect.rank)).collect()
+}
+
+#[test]
+fn a_hung_job_names_its_odd_ranks_and_silent_nodes_likeliest_first() {
+    let odd = node(3, "waiting", 600.0, &["polling", "sleeping", "polling", "polling"]);
+    let nodes = [stuck(waiting(1), 900.0, "retransmitting"), waiting(2), odd, node(4, "suspended", 0.0, &["stopped"])];
+    insta::assert_snapshot!(print::verdict(&try_merge(&nodes, "n[1-5]", None).unwrap()));
+}
+
+#[test]
+fn a_stall_alone_points_nowhere_and_a_dead_link_points_at_its_node() {
+    let victim = stuck(waiting(1), 90.0, "retransmitting");
+    let alone = verdict(&[victim.clone(), waiting(2)]);
+    assert_eq!((alone.status, suspects(&alone)), (Status::Critical, vec![]));
+    assert_eq!(suspects(&verdict(&[victim, stuck(waiting(2), 20.0, "link-down")])), [("n2", None)]);
+}
+
+#[test]
+fn a_fault_of_a_device_that_the_job_does_not_use_is_not_its_concern() {
+    let mut busy = node(1, "communicating", 0.0, &["polling"]);
+    busy["ports"] = json!([{"device": "mlx5_1", "port": 1, "faults": ["down"]}]);
+    assert_eq!(suspects(&verdict(std::slice::from_ref(&busy))), [("n1", None)]);
+    busy["processes"][0]["devices"] = json!(["mlx5_0"]);
+    assert_eq!(verdict(&[busy]).status, Status::Ok);
+}
+
+#[test]
+fn a_lone_computing_rank_is_named_but_is_no_hang() {
+    let found = verdict(&[waiting(1), node(2, "working", 0.0, &["polling", "computing"])]);
+    assert_eq!((found.hung, found.status, suspects(&found)), (false, Status::Warning, vec![("n2", Some(21))]));
+}
+
+#[test]
+fn of_two_ranks_the_one_that_does_not_poll_is_the_suspect() {
+    let found = verdict(&[node(1, "waiting", 600.0, &["sleeping", "polling"])]);
+    assert_eq!((found.hung, suspects(&found)), (true, vec![("n1", Some(10))]));
+}
+
+#[test]
+fn a_blocked_rank_does_not_prevent_the_verdict() {
+    let found = verdict(&[waiting(1), node(2, "unknown", 0.0, &["blocked"])]);
+    assert_eq!((found.hung, suspects(&found)), (true, vec![("n2", Some(20))]));
+}
+
+#[test]
+fn a_node_that_may_be_about_to_go_on_prevents_the_verdict() {
+    let mut on_gpu = node(2, "waiting", 600.0, &["gpu"]);
+    on_gpu["jobs"][0]["quiet"] = false.into();
+    for other in [on_gpu, node(2, "waiting", 3.0, &["polling"]), node(2, "unknown", 0.0, &["unknown"])] {
+        let found = verdict(&[waiting(1), other]);
+        assert_eq!((found.hung, found.status), (false, Status::Warning));
+    }
+}
+
+#[test]
+fn healthy_and_suspended_jobs_have_no_suspects() {
+    for (state, activities) in [
+        ("communicating", ["polling", "polling", "polling", "sleeping"]),
+        ("working", ["computing", "computing", "computing", "polling"]),
+        ("suspended", ["stopped"; 4]),
+    ] {
+        let found = verdict(&[node(1, state, 0.0, &activities), node(2, state, 0.0, &activities)]);
+        assert_eq!((found.status, found.complete, suspects(&found)), (Status::Ok, true, vec![]), "{state}");
+    }
+}
+
+#[test]
+fn a_silent_node_is_never_assumed_well() {
+    let found = try_merge(&[node(1, "communicating", 0.0, &["polling"])], "n[1-2]", None).unwrap();
+    assert_eq!((found.status, found.complete, suspects(&found)), (Status::Unknown, false, vec![("n2", None)]));
+}
+
+#[test]
+fn two_users_with_one_id_are_two_jobs() {
+    let forged = stuck(waiting(2), 90.0, "link-down").to_string().replace("1001", "666");
+    let nodes = [node(1, "communicating", 0.0, &["polling"]), serde_json::from_str(&forged).unwrap()];
+    assert!(try_merge(&nodes, "", None).unwrap_err().to_string().contains("9912 of uid 666, 9912 of uid 1001"));
+    assert_eq!(try_merge(&nodes, "", Some(1001)).unwrap().status, Status::Ok);
+}
+
+#[test]
+fn without_a_scheduler_each_nodes_launcher_is_part_of_one_job() {
+    let launched = |number: u32| {
+        let report = waiting(number).to_string().replace(r#""job":"9912""#, &format!(r#""launcher":{number}"#));
+        serde_json::from_str(&report).unwrap()
+    };
+    let found = verdict(&[launched(1), launched(2)]);
+    assert_eq!((found.hung, found.ranks), (true, 8));
+}
+
+#[test]
+fn ten_thousand_nodes_in_trouble_fit_one_screen() {
+    let nodes: Vec<_> =
+        (0..10_000).map(|number| stuck(node(number, "waiting", 600.0, &["blocked"]), 9.0, "unknown")).collect();
+    let found = verdict(&nodes);
+    assert_eq!((found.stuck, found.stalls.len(), found.stalls_omitted), (10_000, 1000, 9000));
+    assert!(print::verdict(&found).lines().count() <= 24);
+}
+
+#[test]
+fn reports_are_found_however_they_were_saved() {
+    let report = waiting(1);
+    let text = format!("Job {{9912}}\r\n\r\nn1: {report}\r\n0: {report}\n{report:#}");
+    assert_eq!(account::parse(&text).unwrap().len(), 3);
+    let cut = format!("title\n{:.100}", report.to_string());
+    assert!(account::parse(&cut).unwrap_err().to_string().contains("line 2 is not a whole report"));
+    let newer = report.to_string().replace(r#""schema":1"#, r#""schema":2"#);
+    assert!(account::parse(&newer).unwrap_err().to_string().contains("newer qpwatch"));
+}
