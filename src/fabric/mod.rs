@@ -1,1 +1,11 @@
 //! The fabric around the node: port errors, silent nodes, routing.
+
+pub mod errors;
+mod ids;
+mod input;
+mod names;
+#[cfg(test)]
+mod properties;
+pub mod routing;
+mod topology;
+pub mod verdict;

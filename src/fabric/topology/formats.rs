@@ -1,0 +1,108 @@
+//! The two ways a topology is written: a `.lst` of OpenSM or ibdiagnet, and the output of `ibnetdiscover`.
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::{Described, Topology};
+use crate::fabric::ids::Guid;
+use crate::fabric::input::{Input, after, quoted, word_after};
+
+const LIMIT_MIB: u64 = 512;
+
+impl Topology {
+    pub fn read(input: Input) -> Result<Self> {
+        let mut topology = Self::default();
+        let (mut record, mut origin) = (None::<String>, None);
+        let end = input.lines(LIMIT_MIB, |line| {
+            let text = line.text;
+            if after(text, "{ ").is_some() && text.contains(" Ports:") {
+                let (near, far) = listed_cable(text).context("a cable's line is cut or damaged")?;
+                topology.connect(near, far)?;
+            } else if let Some(guid) = word_after(text, "# Initiated from node ") {
+                origin = Guid::parse(guid);
+            } else if let Some((head, _)) = node_id(text) {
+                if head.contains('[') && head.trim_end().ends_with([']', ')']) {
+                    let cable = record.as_deref().and_then(|record| discovered_cable(record, text));
+                    let (near, far) = cable.context("a port's line is cut or damaged")?;
+                    topology.connect(near, far)?;
+                } else {
+                    record = Some(text.into());
+                }
+            }
+            Ok(())
+        })?;
+        ensure!(
+            !topology.nodes.is_empty(),
+            "{end}: no cable found; expected a .lst file or the text that ibnetdiscover prints"
+        );
+        topology.origin = origin.and_then(|guid| topology.find(guid));
+
+        // A cable is listed from both ends, except by ibdiagnet, which lists at least an adapter's only once.
+        let ports =
+            || topology.nodes.iter().flat_map(|node| node.cables().map(move |(number, port)| (node, number, port)));
+        let twice = ports().any(|(node, _, port)| {
+            (!node.is_switch || end.file.contains("opensm-subnet"))
+                && port.listed
+                && topology.port(port.peer).is_some_and(|far| far.listed)
+        });
+        if let Some((node, number, _)) = ports().find(|(_, _, port)| !port.listed && (twice || record.is_some())) {
+            bail!("{end}: the file is cut, as it lacks the line for {} port {number}", node.name);
+        }
+        Ok(topology)
+    }
+}
+
+/// `{ CA Ports:01 … {name} LID:0002 PN:01 } { SW … } PHY=4x LOG=ACT SPD=2.5`
+fn listed_cable(text: &str) -> Option<(Described<'_>, Described<'_>)> {
+    let (near, rest) = listed_end(text)?;
+    let (far, rest) = listed_end(rest)?;
+    word_after(rest, "SPD=").map(|_| (near, far))
+}
+
+fn listed_end(text: &str) -> Option<(Described<'_>, &str)> {
+    let text = after(text, "{ ")?;
+    let (head, rest) = text.split_once('{')?;
+    let tail = after(rest, "} LID:")?;
+    let hex = |text, marker| u8::from_str_radix(word_after(text, marker)?, 16).ok();
+    let end = Described {
+        node: Guid::parse(word_after(head, "NodeGUID:")?)?,
+        name: &rest[..rest.len() - tail.len() - "} LID:".len()],
+        is_switch: head.starts_with("SW"),
+        port_count: hex(head, "Ports:")?,
+        port: hex(tail, "PN:")?,
+        port_guid: Guid::parse(word_after(head, "PortGUID:")?)?,
+        lid: u16::from_str_radix(tail.split_once(' ')?.0, 16).ok()?,
+    };
+    Some((end, tail.split_once('}')?.1))
+}
+
+/// Splits a line before its node id, such as `"S-b8599f0300b00040"`.
+fn node_id(text: &str) -> Option<(&str, &str)> {
+    let (head, rest) = text.split_once('"')?;
+    matches!(rest.get(..2)?, "S-" | "H-" | "R-").then_some((head, rest))
+}
+
+/// From `Switch 8 "S-…" # "leaf04" base port 0 lid 11 lmc 0`, and `[1] "H-…"[1](GUID) # "node013" lid 22 4xSDR`.
+fn discovered_cable<'a>(record: &'a str, text: &'a str) -> Option<(Described<'a>, Described<'a>)> {
+    let (own_head, own) = node_id(record)?;
+    let (head, far) = node_id(text)?;
+    let (far_port, comment) = far.split_once('"')?.1.split_once('#')?;
+    let own_comment = own.split_once('#')?.1;
+    // A log prefix may hold brackets too, so the port is in the last pair that holds a number.
+    let end = |id: &str, port: &str, comment: &'a str, lid: &str| {
+        let node = Guid::parse(id.split_once('"')?.0.get(2..)?)?;
+        let port_guid = port.trim_end().strip_suffix(')').and_then(|port| Guid::parse(port.rsplit_once('(')?.1));
+        Some(Described {
+            node,
+            name: quoted(comment)?,
+            is_switch: id.starts_with('S'),
+            port_count: 0,
+            port: port.rsplit('[').find_map(|part| part.split_once(']')?.0.parse().ok())?,
+            port_guid: port_guid.unwrap_or(node),
+            lid: word_after(lid, "lid ")?.parse().ok()?,
+        })
+    };
+    let own_lid = if own.starts_with('S') { own_comment.rsplit_once('"')?.1 } else { comment };
+    let port_count = own_head.split_ascii_whitespace().next_back()?.parse().ok()?;
+    let near = Described { port_count, ..end(own, head, own_comment, own_lid)? };
+    Some((near, end(far, far_port, comment, comment.rsplit_once('"')?.1)?))
+}
