@@ -3,6 +3,7 @@
 mod client;
 pub mod library;
 mod socket;
+pub mod watcher;
 
 use std::fs;
 

@@ -1,1 +1,13 @@
-//! Tests: lab.
+//! The lab's short round. `tests/lab/run full` has the rest.
+
+use std::process::Command;
+
+use crate::support::QPWATCH;
+
+#[test]
+fn real_stalls_on_soft_roce_get_their_verdicts() {
+    let run = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/lab/run");
+    let output = Command::new(run).arg("short").env("QPWATCH", QPWATCH).output().unwrap();
+    let said = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success() && said.contains("\nok "), "{said}");
+}
