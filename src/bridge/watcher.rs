@@ -33,6 +33,7 @@ pub fn join(dir: &Path, start: &mut Command) -> anyhow::Result<()> {
     while Instant::now() < deadline {
         let listener = UnixListener::bind_addr(&address);
         let stream = UnixStream::connect_addr(&address);
+        let is_new = listener.is_ok();
         if let Ok(listener) = listener {
             let started = start.stdin(OwnedFd::from(listener)).stdout(Stdio::null()).status();
             start.stdin(Stdio::null());
@@ -45,6 +46,7 @@ pub fn join(dir: &Path, start: &mut Command) -> anyhow::Result<()> {
                 return Ok(());
             }
         }
+        ensure!(!is_new, "the watcher ended at once");
         std::thread::sleep(Duration::from_millis(20));
     }
     bail!("the watcher does not answer")
