@@ -5,7 +5,7 @@ mod descriptors;
 mod frozen;
 mod io;
 mod memory;
-pub(super) mod proc;
+pub mod proc;
 mod sampler;
 mod stack;
 mod survey;

@@ -1,0 +1,147 @@
+//! What the doctor finds out. Files that may lie on a sick mount are looked at by children, under a deadline.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use crate::config::Config;
+use crate::daemon::client;
+use crate::node::activity::{self, proc};
+use crate::node::kernel_log;
+use crate::report::{Report, Visibility};
+use crate::sys::user::own_uid;
+use crate::units::Pid;
+
+/// Long enough to list the processes, and too short to judge a QP.
+const LOOK: Duration = Duration::from_millis(500);
+const PATIENCE: Duration = Duration::from_secs(5);
+const MAX_PROCESSES: usize = 1 << 20;
+
+pub const MOUNT_DIR: &str = "/tmp/ucx";
+
+#[derive(Default)]
+pub struct Facts {
+    pub uid: u32,
+    pub config_error: Option<String>,
+    pub report: Report,
+    pub accepted: Vec<Visibility>,
+    /// `-p` directories that are not there.
+    pub missing_paths: Vec<PathBuf>,
+    /// Whether jobs start with the bridge loaded.
+    pub bridged: bool,
+    /// The processes that publish nothing although UCX's FUSE thread runs in them.
+    pub willing: Vec<Pid>,
+    /// The users for whom `ucx_vfs` runs.
+    pub served: BTreeSet<u32>,
+    /// Those of UCX's and FUSE's programs that are on the path. `None` if the search hung.
+    pub programs: Option<Vec<PathBuf>>,
+    /// Those that exist, of the files that matter. `None` if one of them hung.
+    pub files: Option<BTreeMap<PathBuf, Access>>,
+    /// `UCX_VFS_SOCK_PATH`.
+    pub socket_pattern: Option<String>,
+    /// Reason and remedy.
+    pub perf_refusal: Option<(String, &'static str)>,
+    pub ptrace_scope: u32,
+    pub kernel_log_error: Option<String>,
+    pub daemon_error: Option<String>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Access {
+    pub owner: u32,
+    pub mode: u32,
+}
+
+impl Facts {
+    pub async fn gather(config: &Config, socket: Option<PathBuf>) -> anyhow::Result<Self> {
+        let request = serde_json::json!({"op": "dump"});
+        let daemon = tokio::task::spawn_blocking(move || client::ask::<Report>(socket.as_deref(), &request, PATIENCE));
+        let (report, programs) = tokio::join!(crate::pipeline::check(config, LOOK, None), programs());
+        let report = report?;
+        let silent = report.processes.iter().filter(|process| process.visibility == Visibility::NoVfs);
+        let scope = proc::read("/proc/sys/kernel/yama/ptrace_scope").ok();
+        let mut facts = Self {
+            uid: own_uid(),
+            accepted: config.watch.accept.clone(),
+            bridged: std::env::var("LD_PRELOAD").is_ok_and(|list| list.contains(crate::bridge::library::FILE_NAME)),
+            willing: silent.map(|process| process.pid).filter(|pid| has_fuse_thread(*pid)).collect(),
+            served: served_users(),
+            programs,
+            socket_pattern: std::env::var("UCX_VFS_SOCK_PATH").ok(),
+            perf_refusal: activity::try_perf().err(),
+            ptrace_scope: scope.and_then(|scope| scope.trim().parse().ok()).unwrap_or_default(),
+            kernel_log_error: kernel_log::open().err().map(|error| error.to_string()),
+            daemon_error: daemon.await?.err().map(|error| format!("{error:#}")),
+            report,
+            ..Self::default()
+        };
+        let mut wanted: Vec<PathBuf> = vec!["/dev/fuse".into(), MOUNT_DIR.into()];
+        wanted.extend(facts.users().into_iter().map(|uid| facts.socket_home(uid)));
+        facts.files = access(&[&wanted[..], &config.watch.paths].concat()).await;
+        facts.missing_paths = config.watch.paths.iter().filter(|path| facts.lacks(path)).cloned().collect();
+        Ok(facts)
+    }
+
+    /// Those whose processes wait for `ucx_vfs`; where none does, the caller.
+    pub fn users(&self) -> BTreeSet<u32> {
+        let waiting = self.report.processes.iter().filter(|process| self.willing.contains(&process.pid));
+        let users: BTreeSet<_> = waiting.map(|process| process.owner.uid).collect();
+        if users.is_empty() { [self.uid].into() } else { users }
+    }
+
+    /// UCX makes the last directory of its socket's path, and this one must be there.
+    pub fn socket_home(&self, uid: u32) -> PathBuf {
+        let pattern = self.socket_pattern.as_deref().unwrap_or("/run/user/%i/ucx/vfs.sock");
+        Path::new(&pattern.replace("%i", &uid.to_string())).ancestors().nth(2).unwrap_or(Path::new("/")).into()
+    }
+
+    pub fn file(&self, path: impl AsRef<Path>) -> Option<Access> {
+        self.files.as_ref()?.get(path.as_ref()).copied()
+    }
+
+    pub fn lacks(&self, path: &Path) -> bool {
+        self.files.is_some() && self.file(path).is_none()
+    }
+
+    pub fn program(&self, name: &str) -> Option<&Path> {
+        self.programs.iter().flatten().map(PathBuf::as_path).find(|path| path.ends_with(name))
+    }
+}
+
+fn has_fuse_thread(pid: Pid) -> bool {
+    let threads = proc::numbered(format!("/proc/{pid}/task"), 1024).unwrap_or_default();
+    threads.into_iter().any(|tid| proc::Task { pid, tid }.read("comm").is_ok_and(|name| name == "fuse\n"))
+}
+
+fn served_users() -> BTreeSet<u32> {
+    let owner = |pid| {
+        proc::read(format!("/proc/{pid}/comm")).ok().filter(|name| name == "ucx_vfs\n")?;
+        let status = proc::read(format!("/proc/{pid}/status")).ok().filter(|status| !status.contains("(zombie)"))?;
+        proc::number(&status, "Uid:")?.try_into().ok()
+    };
+    proc::numbered("/proc".into(), MAX_PROCESSES).unwrap_or_default().into_iter().filter_map(owner).collect()
+}
+
+async fn programs() -> Option<Vec<PathBuf>> {
+    let names = ["ucx_vfs", "ucx_info", "fusermount3"].map(PathBuf::from);
+    Some(shell(r#"for name; do command -v "$name"; done"#, &names).await?.lines().map(PathBuf::from).collect())
+}
+
+async fn access(paths: &[PathBuf]) -> Option<BTreeMap<PathBuf, Access>> {
+    let lines = shell(r#"PATH=/usr/bin:/bin:$PATH; exec stat -L -c '%u %a %n' -- "$@""#, paths).await?;
+    let entry = |line: &str| {
+        let mut words = line.splitn(3, ' ');
+        let access = Access { owner: words.next()?.parse().ok()?, mode: u32::from_str_radix(words.next()?, 8).ok()? };
+        Some((words.next()?.into(), access))
+    };
+    Some(lines.lines().filter_map(entry).collect())
+}
+
+/// What the script printed, unless it ran out of time.
+async fn shell(script: &str, arguments: &[PathBuf]) -> Option<String> {
+    let mut command = tokio::process::Command::new("/bin/sh");
+    let output =
+        crate::sys::command::run(command.args(["-c", script, "sh"]).args(arguments), b"", PATIENCE, 1 << 20).await;
+    let output = output.ok().filter(|output| output.status.is_some())?;
+    Some(String::from_utf8_lossy(&output.stdout).into_owned())
+}

@@ -1,0 +1,78 @@
+//! The processes that run now, and what keeps any of them from being seen.
+
+use super::{Check, Facts};
+use crate::report::text::{count, plain};
+use crate::report::{Process, Visibility};
+
+pub const RUN: &str = "start the job as `qpwatch run -- COMMAND` (after srun or mpirun), which works with any UCX";
+
+/// Named in one check; the rest are counted.
+const MAX_NAMED: usize = 3;
+
+pub fn checks(facts: &Facts) -> Vec<Check> {
+    let all = &facts.report.processes;
+    let with = |visibility| all.iter().filter(move |process| process.visibility == visibility);
+    let summary = match all.len() as u64 {
+        0 if facts.uid == 0 => "no UCX or RDMA process runs now".into(),
+        0 => "no UCX or RDMA process of yours runs now".into(),
+        total => format!("{} of {} observed", with(Visibility::Observed).count(), count(total, "process")),
+    };
+    let mut checks = vec![Check::ok("processes", summary)];
+    for visibility in <Visibility as strum::IntoEnumIterator>::iter() {
+        let processes: Vec<_> = with(visibility).collect();
+        let Some(first) = processes.first() else { continue };
+        let (trouble, remedy) = match visibility {
+            Visibility::Observed => continue,
+            Visibility::NoVfs => ("UCX runs, but publishes no queues", RUN.into()),
+            Visibility::Unresponsive => (
+                "the VFS does not answer, as when its process is stopped or hung",
+                format!(
+                    "look at it with `ps -L -o tid,stat,wchan:30 {}`; `kill -CONT` continues a stopped one",
+                    first.pid
+                ),
+            ),
+            Visibility::Denied => ("the VFS may not be read", "run qpwatch as root, or as the job's user".into()),
+            Visibility::Stale => (
+                "the process is dead, and its mount is left",
+                format!("`umount -l` its directory, usually /tmp/ucx/{}", first.pid),
+            ),
+            Visibility::NoUcx => (
+                "RDMA is used without UCX, so only the kernel's QPs and the job's state are seen",
+                "nothing mends this: `qpwatch check --job ID` still tells whether the job is quiet".into(),
+            ),
+            Visibility::OptedOut => {
+                ("not read, on request", "unset QPWATCH_DISABLE, or change the exclusions in [watch]".into())
+            }
+        };
+        let reason = first.reason.as_ref().filter(|_| visibility == Visibility::Denied);
+        let reason = reason.map(|reason| format!(" ({})", plain(reason))).unwrap_or_default();
+        let check = Check::blind(visibility.into(), format!("{}: {trouble}{reason}", names(&processes)), remedy);
+        checks.push(match visibility {
+            Visibility::Stale | Visibility::NoUcx | Visibility::OptedOut => check.excused("no fault"),
+            _ if facts.accepted.contains(&visibility) => check.excused("accepted in [watch]"),
+            _ => check,
+        });
+    }
+    if let Some(path) = facts.missing_paths.first() {
+        let detail = format!("{} does not exist", plain(&path.to_string_lossy()));
+        checks.push(Check::blind(
+            "paths",
+            detail,
+            "correct -p or [watch] paths, or leave them out to find every mount",
+        ));
+    }
+    checks
+}
+
+/// "lmp (41), lmp (42), lmp (43) and 5 more".
+pub fn names(processes: &[&Process]) -> String {
+    let name = |process: &&Process| match &process.command {
+        Some(command) => format!("{} ({})", plain(command), process.pid),
+        None => format!("process {}", process.pid),
+    };
+    let named = processes.iter().take(MAX_NAMED).map(name).collect::<Vec<_>>().join(", ");
+    match processes.len().saturating_sub(MAX_NAMED) {
+        0 => named,
+        more => format!("{named} and {more} more"),
+    }
+}
