@@ -15,7 +15,7 @@ pub fn checks(facts: &Facts) -> Vec<Check> {
     let summary = match all.len() as u64 {
         0 if facts.uid == 0 => "no UCX or RDMA process runs now".into(),
         0 => "no UCX or RDMA process of yours runs now".into(),
-        total => format!("{} of {} observed", with(Visibility::Observed).count(), count(total, "process")),
+        total => format!("found {}, {} observed", count(total, "process"), with(Visibility::Observed).count()),
     };
     let mut checks = vec![Check::ok("processes", summary)];
     for visibility in <Visibility as strum::IntoEnumIterator>::iter() {

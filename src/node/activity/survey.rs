@@ -6,6 +6,7 @@ use super::memory::Code;
 use super::proc::{self, Task, Usage};
 use super::sampler::Sampler;
 use super::tally::Tally;
+use crate::node::libraries::Library;
 use crate::units::Pid;
 
 pub const MAX_THREADS: usize = 1024;
@@ -79,8 +80,9 @@ impl Survey {
     pub fn run(&mut self, code: &mut Code) {
         let mut last_step = Duration::ZERO;
         for (number, step) in STEPS.into_iter().enumerate() {
-            // Once one thread is known to poll, it no longer matters whether a napping one does.
-            let polling = self.threads.iter().any(Thread::polls);
+            // Once one thread is known to poll UCX, it no longer matters whether a napping one does.
+            let polling =
+                self.threads.iter().any(|thread| thread.polls() && thread.tally.top(Library::is_ucx).is_some());
             let wanted = |thread: &Thread| thread.runs() && !thread.tally.is_settled() && (thread.busy || !polling);
             let mut room = MAX_SAMPLERS;
             for thread in &mut self.threads {

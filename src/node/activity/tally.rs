@@ -42,7 +42,7 @@ impl Tally {
         let enough = self.total() >= ENOUGH || self.telling() >= ENOUGH_TELLING;
         match self.count(Library::communicates) {
             0 => enough,
-            samples => self.polls(true) && (enough || samples * 2 >= self.telling()),
+            _ => self.polls(true) && (enough || self.count(Library::is_ucx) * 2 >= self.telling()),
         }
     }
 
