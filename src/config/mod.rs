@@ -113,3 +113,6 @@ fn site_settings_for_users() -> anyhow::Result<toml::Table> {
     }
     Ok(site)
 }
+
+#[cfg(test)]
+mod tests;

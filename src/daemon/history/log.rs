@@ -180,3 +180,6 @@ impl Log {
         Found::Gap(at.abs_diff(segment.end()))
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -120,3 +120,35 @@ impl Entry {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use strum::IntoEnumIterator;
+
+    use super::*;
+
+    #[test]
+    fn every_kind_has_an_id_of_its_own_in_the_catalogue_and_the_manual() {
+        let catalogue = include_str!("../../../packaging/journal/qpwatch.catalog");
+        let listed: Vec<_> = catalogue.lines().filter_map(|line| line.strip_prefix("-- ")).collect();
+        assert_eq!(listed, EventKind::iter().map(|kind| id_and_level(kind).0).collect::<Vec<_>>());
+        assert_eq!(listed.iter().collect::<std::collections::BTreeSet<_>>().len(), listed.len());
+        for kind in EventKind::iter() {
+            let row = format!("| `{kind}` | `{}` |", id_and_level(kind).0);
+            assert!(include_str!("../../../docs/daemon.md").contains(&row), "{row}");
+        }
+    }
+
+    #[test]
+    fn a_users_text_cannot_forge_a_line_or_a_field() {
+        let event = Event {
+            uid: Some(1001),
+            job: Some("7\nPRIORITY=0".into()),
+            ..Event::new(EventKind::Quiet, Timestamp::UNIX_EPOCH, "n1", "\x1b[2Jwaits".into())
+        };
+        let entry = Entry::of(&event);
+        assert_eq!(entry.line, r"1970-01-01T00:00:00Z n1 job 7\nPRIORITY=0 quiet: \u{1b}[2Jwaits");
+        assert_eq!(entry.message, r"\u{1b}[2Jwaits");
+        assert!(entry.fields.contains(&("QPWATCH_JOB", r"7\nPRIORITY=0".into())));
+    }
+}

@@ -77,3 +77,57 @@ impl Storm {
         self.held.is_none() && now - self.last >= OVER
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn event(pid: u32, kind: EventKind) -> Event {
+        Event { pid: Some(Pid(pid)), ..Event::new(kind, jiff::Timestamp::UNIX_EPOCH, "n1", String::new()) }
+    }
+
+    fn counts(storms: &mut Storms, now: u64) -> Vec<u64> {
+        storms.due(Time(now)).into_iter().map(|(_, count)| count).collect()
+    }
+
+    #[test]
+    fn a_storm_hides_neither_another_process_nor_another_kind() {
+        let mut storms = Storms::default();
+        assert_eq!((0..1000).filter(|_| storms.admits(&event(1, EventKind::Stuck), Time(0))).count(), 5);
+        assert!(storms.admits(&event(2, EventKind::Stuck), Time(0)));
+        assert!(storms.admits(&event(1, EventKind::Recovered), Time(0)));
+        assert_eq!(counts(&mut storms, 1999), [0; 0]);
+        assert_eq!(counts(&mut storms, 2000), [995]);
+        assert!(storms.admits(&event(1, EventKind::Stuck), Time(60_000)));
+    }
+
+    #[test]
+    fn a_storm_without_end_is_counted_once_a_minute() {
+        let mut storms = Storms::default();
+        let entries = (0..3600).map(|second| {
+            usize::from(storms.admits(&event(1, EventKind::Stuck), Time(second * 1000)))
+                + counts(&mut storms, second * 1000).len()
+        });
+        assert_eq!(entries.sum::<usize>(), 5 + 58);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 64, ..ProptestConfig::default() })]
+
+        #[test]
+        fn every_event_is_written_or_counted(steps in prop::collection::vec((0..3u32, 0..30usize, 0..90_000u64), 0..40)) {
+            let (mut storms, mut now, mut told) = (Storms::default(), 0, 0);
+            for &(pid, burst, pause) in &steps {
+                told += (0..burst).filter(|_| storms.admits(&event(pid, EventKind::Stuck), Time(now))).count() as u64;
+                now += pause;
+                told += counts(&mut storms, now).iter().sum::<u64>();
+            }
+            told += counts(&mut storms, u64::MAX).iter().sum::<u64>();
+            prop_assert_eq!(told, steps.iter().map(|step| step.1 as u64).sum::<u64>());
+            prop_assert!(storms.0.is_empty());
+        }
+    }
+}

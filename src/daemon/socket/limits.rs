@@ -70,3 +70,18 @@ impl Drop for Seat {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn users_together_cannot_take_the_seats_of_root() {
+        let limits = Rc::new(Limits::default());
+        let mut seats: Vec<_> = (0..10_000).filter_map(|n| limits.admit(Some(1 + n / 100)).ok()).collect();
+        assert_eq!((seats.len(), seats.iter().filter(|seat| seat.uid == Some(1)).count()), (128, 16));
+        assert!(limits.admit(None).is_ok() && limits.admit(Some(500)).is_err());
+        seats.pop();
+        assert!(limits.admit(Some(500)).is_ok());
+    }
+}

@@ -1,0 +1,89 @@
+use std::fs;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+use crate::units::Span;
+
+/// Loads `main` with these fragments. An error loses the name of the temporary directory.
+fn load(main: impl AsRef<[u8]>, fragments: &[(&str, &str)]) -> Result<Config, String> {
+    let dir = tempfile::tempdir().unwrap();
+    let file = dir.path().join("a.toml");
+    fs::write(&file, main).unwrap();
+    fs::create_dir(fragment_dir(&file)).unwrap();
+    fragments.iter().for_each(|(name, text)| fs::write(fragment_dir(&file).join(name), text).unwrap());
+    Config::load(Some(&file)).map_err(|error| format!("{error:#}").replace(&format!("{}/", dir.path().display()), ""))
+}
+
+#[test]
+fn fragments_override_keys_in_the_order_of_their_names_and_add_actions() {
+    let action = "[[action]]\non = ['stuck']\ncommand = ['/bin/true']\n";
+    let fragments = [
+        ("20.toml", "watch.stuck_after = 30\nwatch.never_quiet = ['b']"),
+        ("10.toml", &format!("watch.stuck_after = 20\n{action}")),
+        ("30.toml.rpmnew", "watch.stuck_after = 40"),
+        (".#30.toml", "junk"),
+    ];
+    let config = load(format!("[watch]\ninterval = 3\nnever_quiet = ['a']\n{action}"), &fragments).unwrap();
+    assert_eq!((config.watch.interval, config.watch.stuck_after), (Span::secs(3), Span::secs(30)));
+    assert_eq!((config.watch.never_quiet, config.action.len()), (vec!["b".into()], 2));
+}
+
+#[test]
+fn files_as_people_save_them_mean_the_same() {
+    let clean = "[watch]\nstuck_after = 120\n";
+    let utf16: Vec<_> = format!("\u{feff}{clean}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let saved: [&[u8]; 5] = [
+        b"\xef\xbb\xbf[watch]\r\n\r\nstuck_after = 120\r\n",
+        b"# caf\xe9\n\t[ watch ]  \n  stuck_after=120.0  # why",
+        b"[Watch]\nStuck-After = '2M'\n",
+        b"watch = { stuck_after = \"120\" }",
+        &utf16,
+    ];
+    for text in saved {
+        assert_eq!(load(text, &[]).unwrap().watch, load(clean, &[]).unwrap().watch);
+    }
+}
+
+#[test]
+fn an_error_names_the_file_the_line_and_the_cause() {
+    let errors = [
+        "[watch]\n\nstuck_afer = 3",
+        "[wach]",
+        "[daemon]\ncolour = 1",
+        "[watch]\naccept = ['No_VFS']",
+        "[watch]\naccept = ['observed']",
+        "[watch]\ninterval = 0.01",
+        "[watch]\ninterval = 2m",
+        "[watch]\ninterval = 'soon'",
+        "[watch]\ninterval = 1\nInterval = 2",
+        "[watch]\nstuck_after = 0",
+        "[watch]\ncpu_budget = 101",
+        "[watch]\ncpu_budget = nan",
+        "[watch]\nexclude_commands = ['[a']",
+        "[watch]\npaths = ['~/ucx']",
+        "[daemon]\nhost = '../n1'",
+        "[daemon]\nhistory_mib = 0",
+        "stuck_after = 3",
+    ]
+    .map(|text| format!("{text:?}\n    {}\n", load("", &[("b.toml", text)]).unwrap_err()));
+    insta::assert_snapshot!(errors.concat());
+}
+
+#[test]
+fn a_huge_or_deep_file_is_refused() {
+    assert_eq!(load("#".repeat(2 << 20), &[]).unwrap_err(), "a.toml is larger than the limit of 1024 KiB");
+    assert!(load(format!("a = {}", "[".repeat(100_000)), &[]).unwrap_err().starts_with("a.toml, line 1: "));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn any_text_loads_or_is_refused_with_a_line(
+        text in r#"(\[watch\]\n|\[\[action\]\]\n|interval|ACCEPT|paths| = |[-0-9.e]{1,4}|["'\[\]{},`é\n]){0,12}"#
+    ) {
+        prop_assert!(load(text, &[]).err().is_none_or(|error| error.starts_with("a.toml, line ")));
+    }
+}
