@@ -31,8 +31,8 @@ fn systemd_accepts_both_units() {
 
 #[test]
 fn the_exposure_is_at_most_3_5_and_the_manual_explains_all_of_it() {
-    let rows = analyze(&["security", "--offline=true", "--threshold=35", "--json=short", "./qpwatch.service"]);
-    let rows: Vec<serde_json::Value> = serde_json::from_str(rows.lines().next().unwrap()).unwrap();
+    let text = analyze(&["security", "--offline=true", "--threshold=35", "--json=short", "./qpwatch.service"]);
+    let rows: Vec<serde_json::Value> = serde_json::from_str(text.lines().next().unwrap()).unwrap();
     let off = rows.iter().filter(|row| row["set"] == false).map(|row| row["name"].as_str().unwrap());
     let settings: Vec<_> = off.map(|name| name.split('=').next().unwrap()).collect();
     assert!(settings.contains(&"PrivateTmp"));
