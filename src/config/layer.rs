@@ -94,9 +94,10 @@ fn parse(text: &str) -> Result<Table, Fault> {
         }
     }
     let config = Config::deserialize(Deserializer::from(document.clone()))?;
-    if let Some((section, key, problem)) = ranges::fault(&config) {
-        let value = document.get_ref().get(section).and_then(|section| section.get_ref().get(key));
-        return Err(Fault { offset: value.map_or(0, |value| value.span().start), message: format!("{key} {problem}") });
+    if let Some((section, key, message)) = ranges::fault(&config) {
+        let section = document.get_ref().get(section);
+        let value = section.and_then(|section| section.get_ref().get(key?)).or(section);
+        return Err(Fault { offset: value.map_or(0, |value| value.span().start), message });
     }
     Ok(Table::deserialize(Deserializer::from(document))?)
 }

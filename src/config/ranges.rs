@@ -17,8 +17,8 @@ pub fn positive(text: &str) -> Result<Span, String> {
     text.parse().and_then(|span| above_zero(span).map(|()| span))
 }
 
-/// The first senseless value: its section, its key and what is wrong.
-pub fn fault(config: &Config) -> Option<(&'static str, &'static str, String)> {
+/// The first senseless value: its section, its key if that is known, and what is wrong.
+pub fn fault(config: &Config) -> Option<(&'static str, Option<&'static str>, String)> {
     let (daemon, watch) = (&config.daemon, &config.watch);
     let budget = watch.cpu_budget > 0.0 && watch.cpu_budget <= 100.0;
     let named = daemon.host.as_deref().is_none_or(is_host_name);
@@ -38,9 +38,11 @@ pub fn fault(config: &Config) -> Option<(&'static str, &'static str, String)> {
         ("watch", "accept", blind_spots(&watch.accept)),
         ("watch", "exclude_commands", patterns(&watch.exclude_commands)),
         ("watch", "never_quiet", patterns(&watch.never_quiet)),
+        ("metrics", "textfile", absolute(&config.metrics.textfile)),
     ]
     .into_iter()
-    .find_map(|(section, key, outcome)| Some((section, key, outcome.err()?)))
+    .find_map(|(section, key, outcome)| Some((section, Some(key), format!("{key} {}", outcome.err()?))))
+    .or_else(|| Some(("metrics", None, config.metrics.validate().err()?.to_string())))
 }
 
 fn demand(holds: bool, otherwise: &str) -> Result<(), String> {
