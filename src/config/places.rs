@@ -6,6 +6,7 @@ use crate::sys::user::own_uid;
 
 pub const SITE_FILE: &str = "/etc/qpwatch/qpwatch.toml";
 pub const NODE_SOCKET: &str = "/run/qpwatch/qpwatch.sock";
+pub const NODE_STATE_DIR: &str = "/var/lib/qpwatch";
 
 /// The directory of a file's drop-in fragments.
 pub fn fragment_dir(file: &Path) -> PathBuf {
@@ -28,7 +29,7 @@ pub fn socket() -> PathBuf {
 
 pub fn state_dir() -> PathBuf {
     if own_uid() == 0 {
-        return "/var/lib/qpwatch".into();
+        return NODE_STATE_DIR.into();
     }
     // Many nodes share one home.
     let node = rustix::system::uname().nodename().to_string_lossy().into_owned();

@@ -39,6 +39,9 @@ pub fn fault(config: &Config) -> Option<(&'static str, Option<&'static str>, Str
         ("watch", "exclude_commands", patterns(&watch.exclude_commands)),
         ("watch", "never_quiet", patterns(&watch.never_quiet)),
         ("metrics", "textfile", absolute(&config.metrics.textfile)),
+        ("hook", "summary_dir", absolute(&config.hook.summary_dir)),
+        ("hook", "path", absolute(&config.hook.path)),
+        ("hook", "slurm_conf", absolute(&config.hook.slurm_conf)),
     ]
     .into_iter()
     .find_map(|(section, key, outcome)| Some((section, Some(key), format!("{key} {}", outcome.err()?))))

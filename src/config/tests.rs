@@ -77,6 +77,45 @@ fn a_huge_or_deep_file_is_refused() {
     assert!(load(format!("a = {}", "[".repeat(100_000)), &[]).unwrap_err().starts_with("a.toml, line 1: "));
 }
 
+const PACKAGED: &str = include_str!("../../packaging/qpwatch.toml");
+
+/// The packaged file with the settings behind `marks` switched on.
+fn uncommented(marks: &str) -> String {
+    regex_lite::Regex::new(&format!(r"(?m)^{marks}([a-z\[])")).unwrap().replace_all(PACKAGED, "$1").into_owned()
+}
+
+#[test]
+fn the_packaged_file_changes_nothing_and_shows_the_real_defaults() {
+    let mut defaults = Config::default();
+    assert_eq!(format!("{:?}", load(PACKAGED, &[]).unwrap()), format!("{defaults:?}"));
+    defaults.daemon.socket = Some(places::NODE_SOCKET.into());
+    defaults.daemon.state_dir = Some(places::NODE_STATE_DIR.into());
+    defaults.daemon.sysfs = Some(defaults.sysfs().into());
+    assert_eq!(format!("{:?}", load(uncommented("#"), &[]).unwrap()), format!("{defaults:?}"));
+    let examples = load(uncommented("##?"), &[]).unwrap();
+    assert_eq!((examples.action.len(), examples.probe.len()), (1, 1));
+}
+
+#[test]
+fn every_key_is_in_the_manual_and_the_packaged_file() {
+    // The refusal of an unknown key lists the known ones.
+    let known = |header: &str| -> Vec<String> {
+        let refusal = load(format!("{header}\nzzz = 1"), &[]).unwrap_err();
+        refusal.split_once("expected").unwrap().1.split('`').skip(1).step_by(2).map(Into::into).collect()
+    };
+    let packaged: toml::Table = uncommented("##?").parse().unwrap();
+    for name in known("") {
+        let header = if packaged[&name].is_array() { format!("[[{name}]]") } else { format!("[{name}]") };
+        let mut sections = include_str!("../../docs/configuration.md").split("\n## ");
+        let manual = sections.find(|section| section.starts_with(&format!("`{header}`"))).unwrap();
+        for key in known(&header) {
+            assert!(manual.contains(&format!("`{key}`")), "{header} {key} is not in the manual");
+            let shown = packaged[&name].as_table().is_none_or(|section| section.contains_key(&key));
+            assert!(shown, "{header} {key} is not in the packaged file");
+        }
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 

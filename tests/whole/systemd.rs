@@ -10,7 +10,7 @@ use crate::support::{QPWATCH, scratch, wait_for};
 const UNIT: &str = include_str!("../../packaging/systemd/qpwatch.service");
 const TEMPLATE: &str = include_str!("../../packaging/systemd/ucx-vfs@.service");
 
-fn capabilities() -> impl Iterator<Item = &'static str> {
+fn capabilities<'a>() -> impl Iterator<Item = &'a str> {
     UNIT.lines().filter_map(|line| line.strip_prefix("CapabilityBoundingSet=")).flat_map(|line| line.split(' '))
 }
 
