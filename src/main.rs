@@ -12,6 +12,8 @@ mod metrics;
 mod node;
 mod pipeline;
 mod probe;
+mod reader;
+mod recording;
 mod report;
 mod sys;
 mod top;

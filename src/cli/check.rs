@@ -1,8 +1,95 @@
-//! `qpwatch check`.
+//! `qpwatch check`: one look, with no daemon.
 
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::config::Config;
+use crate::pipeline::Check;
+use crate::report::{self, Report, legacy};
+use crate::units::Span;
+
+/// Watch this node for a while, then say what is stuck
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(
+    after_help = "Examples:\n  qpwatch check\n  qpwatch check -p /tmp/ucx -i 30 --json\n\nExit codes: 0 ok, 1 warning, 2 critical, 3 unknown"
+)]
+pub struct Args {
+    #[command(flatten)]
+    look: LookArgs,
+    /// Print the lines of UCX's check_qps.sh, and exit as it does
+    #[arg(long, conflicts_with = "json")]
+    legacy: bool,
+}
 
-pub fn run(_args: Args) -> anyhow::Result<std::process::ExitCode> {
-    unimplemented!()
+/// What `check` and `record` have in common.
+#[derive(clap::Args)]
+pub struct LookArgs {
+    /// List every QP, not only those that are neither idle nor active
+    #[arg(short, long)]
+    pub all: bool,
+    /// Look only at the <pid> trees in DIR; may be repeated
+    #[arg(short, long = "path", value_name = "DIR")]
+    paths: Vec<PathBuf>,
+    /// How long to watch: a QP that waits for all of it is stuck
+    #[arg(short, long, value_name = "SECS", default_value = "10")]
+    interval: Span,
+    /// Report only this job
+    #[arg(long, value_name = "ID")]
+    job: Option<String>,
+    /// Print the report as one JSON object
+    #[arg(long)]
+    pub json: bool,
+    /// Read this configuration in place of /etc/qpwatch/qpwatch.toml
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Read ports below DIR in place of /sys
+    #[arg(long, value_name = "DIR")]
+    sysfs: Option<PathBuf>,
+}
+
+impl LookArgs {
+    /// `prepare` gets the check before it runs.
+    pub fn look(&self, all: bool, prepare: impl FnOnce(&mut Check) -> anyhow::Result<()>) -> anyhow::Result<Report> {
+        let mut config = Config::load(self.config.as_deref())?;
+        if !self.paths.is_empty() {
+            config.watch.paths.clone_from(&self.paths);
+        }
+        config.daemon.sysfs = self.sysfs.clone().or(config.daemon.sysfs);
+        // Drawn only where standard error is a terminal.
+        let bar = ProgressBar::new(self.interval.0.as_millis() as u64)
+            .with_style(ProgressStyle::with_template("watching {bar:30} {percent:>3}%  {msg}")?);
+        let report = crate::sys::block_on(async {
+            let mut check = Check::start(&config, self.interval.0, self.job.as_deref())?;
+            prepare(&mut check)?;
+            let progress = |elapsed: std::time::Duration, (read, found)| {
+                bar.set_message(format!("{read} of {found} QPs read"));
+                bar.set_position(elapsed.as_millis() as u64);
+            };
+            Ok(check.run(all, progress).await)
+        });
+        bar.finish_and_clear();
+        report
+    }
+}
+
+pub fn run(Args { look, legacy }: Args) -> anyhow::Result<ExitCode> {
+    if !legacy {
+        anyhow::ensure!(!look.interval.0.is_zero(), "the interval must be longer than 0");
+        return super::print_report(&look.look(look.all, |_| Ok(()))?, look.json, look.all);
+    }
+    let report = match look.look(look.all, |_| Ok(())) {
+        Ok(report) => report,
+        Err(error) => {
+            super::complain(&error);
+            return Ok(ExitCode::FAILURE);
+        }
+    };
+    super::print(&report.qps.iter().filter_map(|qp| legacy::line(qp, look.all)).collect::<String>())?;
+    // The script exits 0 whatever it finds, so this is the only place to say what was not seen.
+    if !report.complete {
+        super::complain(&anyhow::Error::msg(report::print::headline(&report)));
+    }
+    Ok(ExitCode::SUCCESS)
 }

@@ -16,11 +16,14 @@ mod replay;
 mod run;
 mod top;
 
+use std::ffi::OsString;
 use std::io::Write;
+use std::path::Path;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
+use crate::node::discovery::Ids;
 use crate::report::{self, Report, Status, text};
 
 /// Watchdog for stuck RDMA queue pairs on InfiniBand and RoCE nodes
@@ -48,12 +51,22 @@ enum Command {
     Record(record::Args),
     Replay(replay::Args),
     Generate(generate::Args),
+    /// Started by qpwatch itself, to make the calls that can block
+    #[command(hide = true)]
+    Reader {
+        uid: Option<u32>,
+        gid: Option<u32>,
+    },
 }
 
 pub fn main() -> ExitCode {
-    let cli = match Cli::try_parse() {
+    let mut words: Vec<_> = std::env::args_os().collect();
+    if words.first().is_some_and(|program| Path::new(program).ends_with("check_qps.sh")) {
+        words.splice(..1, ["qpwatch", "check", "--legacy"].map(OsString::from));
+    }
+    let cli = match Cli::try_parse_from(&words) {
         Ok(cli) => cli,
-        Err(error) => return usage(&error),
+        Err(error) => return usage(&error, &words),
     };
     let outcome = match cli.command {
         Command::Check(args) => check::run(args),
@@ -71,6 +84,9 @@ pub fn main() -> ExitCode {
         Command::Record(args) => record::run(args),
         Command::Replay(args) => replay::run(args),
         Command::Generate(args) => generate::run(args),
+        Command::Reader { uid, gid } => {
+            crate::reader::serve(uid.zip(gid).map(|(uid, gid)| Ids { uid, gid })).map(|()| ExitCode::SUCCESS)
+        }
     };
     outcome.unwrap_or_else(|error| {
         complain(&error);
@@ -78,11 +94,15 @@ pub fn main() -> ExitCode {
     })
 }
 
-fn usage(error: &clap::Error) -> ExitCode {
+fn usage(error: &clap::Error, words: &[OsString]) -> ExitCode {
     let _ = error.print();
-    // A mistyped hook line must not drain every node of a cluster.
-    let harmless = !error.use_stderr() || std::env::args_os().nth(1).is_some_and(|word| word == "hook");
-    if harmless { ExitCode::SUCCESS } else { Status::Unknown.exit_code() }
+    match words.get(1).and_then(|word| word.to_str()) {
+        _ if !error.use_stderr() => ExitCode::SUCCESS,
+        // A mistyped hook line must not drain every node of a cluster.
+        Some("hook") => ExitCode::SUCCESS,
+        Some("check") if words.iter().any(|word| word == "--legacy") => ExitCode::FAILURE,
+        _ => Status::Unknown.exit_code(),
+    }
 }
 
 /// Prints an error with its causes on standard error.

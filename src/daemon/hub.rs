@@ -22,6 +22,7 @@ const BATCHES: usize = 1024;
 pub struct Hub {
     pub watch: Rc<RefCell<Watch>>,
     pub clock: Clock,
+    pub recent: Rc<RefCell<crate::recording::recent::Recent>>,
     /// The running configuration, flags included.
     pub config: watch::Sender<Rc<Config>>,
     /// Every event, in the batches in which they arose.
@@ -37,6 +38,7 @@ impl Hub {
         Rc::new(Self {
             watch: pipeline.watch.clone(),
             clock: pipeline.clock,
+            recent: pipeline.recent.clone(),
             config: watch::Sender::new(Rc::new(config)),
             events: broadcast::Sender::new(BATCHES),
             reader_pids: RefCell::default(),

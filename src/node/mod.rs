@@ -1,6 +1,7 @@
 //! The node: its processes, mounts, ports and the kernel's QPs. These calls can block, so readers make them.
 
 pub mod activity;
+pub mod discovery;
 pub mod kernel_log;
 pub mod libraries;
 pub mod netlink;

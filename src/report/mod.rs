@@ -2,6 +2,7 @@
 
 pub mod event;
 pub mod explanation;
+pub mod legacy;
 pub mod port;
 pub mod print;
 pub mod text;

@@ -2,6 +2,7 @@
 
 pub mod command;
 pub mod file;
+pub mod pool;
 pub mod user;
 
 /// The scheduler's name for this node where it has given one, else the short host name.
@@ -18,4 +19,9 @@ pub fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Res
     let outcome = tokio::task::LocalSet::new().block_on(&runtime, work);
     runtime.shutdown_background();
     outcome
+}
+
+/// The CPU time that the calling thread has used.
+pub fn thread_cpu_time() -> std::time::Duration {
+    rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }

@@ -11,4 +11,20 @@ pub trait Tree: Send {
     /// Fills `into` from the start of the file, and says how far.
     fn read(&mut self, file: &Path, into: &mut [u8]) -> io::Result<usize>;
     fn link(&mut self, link: &Path) -> io::Result<PathBuf>;
+
+    /// The directories two levels below `dir`, relative to it. Links and files are left out.
+    fn grandchildren(&mut self, dir: &Path) -> io::Result<Vec<PathBuf>> {
+        let mut found = Vec::new();
+        for child in self.list(dir)? {
+            let names = self.list(&dir.join(&child)).unwrap_or_default();
+            found.extend(names.into_iter().map(|name| Path::new(&child).join(name)));
+        }
+        found.retain(|path| self.link(&dir.join(path)).is_err() && self.list(&dir.join(path)).is_ok());
+        Ok(found)
+    }
+
+    /// The cheapest request that the tree's server has to answer.
+    fn ping(&mut self) -> io::Result<()> {
+        self.list(Path::new("")).map(drop)
+    }
 }

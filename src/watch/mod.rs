@@ -1,47 +1,283 @@
 //! The pure core: evidence and the time go in; events, reports and what to read next come out.
+//!
+//! Verdicts depend on the evidence alone, never on the plan, so a recording replays to the same ones.
 
+mod context;
+mod describe;
+mod errands;
+pub mod evidence;
+mod explain;
+mod jobs;
+mod judge;
+mod keepalive;
+mod kernel;
+mod length;
+pub mod order;
+mod overview;
+mod pace;
+mod plan;
 pub mod ports;
+mod process;
+mod queue;
 pub mod readings;
-mod settings;
+mod rules;
+pub mod sample;
+pub mod settings;
+mod stall;
 
+use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+
+use self::context::Context;
+pub use self::context::Rules;
+use self::errands::Errands;
+use self::evidence::{Evidence, ProcId};
+use self::jobs::Jobs;
+use self::order::{Cost, Order};
+pub use self::overview::Cursor;
+use self::process::Process;
+use self::readings::PortReading;
 pub use self::settings::Settings;
-use crate::report::{Explanation, Qp, Report, Scope};
-use crate::units::Time;
+use crate::report::event::DeviceUser;
+use crate::report::{Activity, Event, EventKind, Finding, KernelQp, Visibility};
+use crate::units::{Pid, Time};
 
-pub struct Watch;
+/// A process weighs as much as this many queues when the budget is shared out.
+const PROCESS_WEIGHT: usize = 100;
 
-/// Where a listing of QPs goes on.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Cursor;
+pub struct Watch {
+    context: Context,
+    processes: BTreeMap<ProcId, Process>,
+    jobs: Jobs,
+    errands: Errands,
+    /// `None` until the node has been searched.
+    blind_spots: Option<Vec<Finding>>,
+    /// The processes that the first search found.
+    first_found: ProcId,
+}
+
+/// What to read now, and when to ask again if no evidence comes before.
+pub struct Plan {
+    pub orders: Vec<Order>,
+    pub next: Time,
+}
 
 impl Watch {
-    pub fn set_host(&mut self, _host: String) {
-        unimplemented!()
+    pub fn new(rules: Rules) -> Self {
+        let context = Context::new(rules);
+        Self {
+            context,
+            processes: BTreeMap::new(),
+            jobs: Jobs::default(),
+            errands: Errands::default(),
+            blind_spots: None,
+            first_found: ProcId(0),
+        }
+    }
+
+    pub fn rules(&self) -> &Rules {
+        &self.context.rules
+    }
+
+    pub fn rules_mut(&mut self) -> &mut Rules {
+        &mut self.context.rules
+    }
+
+    pub fn set_host(&mut self, host: String) {
+        self.context.rules.host = host;
     }
 
     pub fn host(&self) -> &str {
-        unimplemented!()
+        &self.context.rules.host
     }
 
-    /// The report, with `qps` left empty: `qps` gives them a page at a time.
-    pub fn overview(&self, _now: Time, _scope: &Scope) -> Report {
-        unimplemented!()
+    /// How often `Evidence::Tick` is due, if there is anything for it to do.
+    pub fn beat(&self) -> Option<Duration> {
+        (!self.processes.is_empty()).then(|| self.context.interval())
     }
 
-    /// Up to `limit` QPs from `from` on, and where to go on if there are more.
-    pub fn qps(
-        &self,
-        _now: Time,
-        _scope: &Scope,
-        _all: bool,
-        _from: Cursor,
-        _limit: usize,
-    ) -> (Vec<Qp>, Option<Cursor>) {
-        unimplemented!()
+    pub fn observe(&mut self, now: Time, evidence: &Evidence) -> Vec<Event> {
+        self.context.now = now.max(self.context.now);
+        let context = &mut self.context;
+        match evidence {
+            Evidence::Found(id, facts) => {
+                self.processes.entry(*id).or_insert_with(|| Process::new(facts.clone())).update(facts.clone(), context)
+            }
+            Evidence::Left(id) => {
+                self.processes.remove(id).into_iter().for_each(|mut process| process.end(context));
+                if self.processes.is_empty() {
+                    self.jobs = Jobs::default();
+                }
+            }
+            Evidence::Searched(blind_spots) => {
+                if self.blind_spots.replace(blind_spots.clone()).is_none() {
+                    self.first_found = self.processes.keys().next_back().copied().unwrap_or_default();
+                    self.review();
+                }
+            }
+            Evidence::Look(id, look) => self.with(*id, |process, context| {
+                process.pace.busy = false;
+                process.take_look(look, context);
+            }),
+            Evidence::Silent(id) => self.with(*id, |process, context| {
+                process.silent = true;
+                process.review_visibility(context);
+            }),
+            Evidence::Activity(id, reading) => self.with(*id, |process, context| {
+                process.pace.activity_busy = false;
+                process.take_activity(reading, context);
+            }),
+            Evidence::KernelQp(id, device, number, qp) => {
+                self.with(*id, |process, context| process.take_kernel_qp(device, *number, qp.as_ref(), context))
+            }
+            Evidence::DeviceQps(device, qps) => self.take_device_qps(device, qps),
+            Evidence::Ports(readings) => self.take_ports(readings),
+            Evidence::AdapterFault(fault) => self.tell_of_device(
+                EventKind::AdapterFault,
+                fault.device.clone(),
+                None,
+                format!("the kernel logs: {}", fault.text),
+            ),
+            Evidence::Tick => self.review(),
+        }
+        std::mem::take(&mut self.context.events)
     }
 
-    /// `qp` is an id, or a number that only one QP in the scope has.
-    pub fn explain(&self, _now: Time, _scope: &Scope, _qp: &str) -> Result<Explanation, String> {
-        unimplemented!()
+    /// Notes what a piece of evidence cost to gather. This steers the plan, and no verdict.
+    pub fn charge(&mut self, evidence: &Evidence, cost: Cost) {
+        match evidence {
+            Evidence::Look(id, look) => self.with(*id, |process, _| process.pace.charge(look, cost)),
+            Evidence::Activity(..) => self.errands.activity_cost.take(cost.files.as_secs_f64()),
+            _ => {}
+        }
+    }
+
+    /// The orders under way with the privileged reader will not be answered.
+    pub fn forget_errands(&mut self) {
+        self.errands = Errands::default();
+        self.processes.values_mut().for_each(|process| process.pace.activity_busy = false);
+    }
+
+    pub fn plan(&mut self, now: Time) -> Plan {
+        self.context.now = now.max(self.context.now);
+        let weight =
+            |process: &Process| if process.source().is_some() { PROCESS_WEIGHT + process.queues.len() } else { 0 };
+        let per_weight = self.context.budget() / self.processes.values().map(weight).sum::<usize>().max(1) as f64;
+        let mut orders = Vec::new();
+        let mut next = self.run_errands(&mut orders);
+        for (&id, process) in &mut self.processes {
+            match process.next_look(per_weight * weight(process) as f64, &self.context) {
+                Ok(order) => orders.push(Order::Look(id, order)),
+                Err(due) => next = next.min(due.unwrap_or(next)),
+            }
+        }
+        Plan { orders, next }
+    }
+
+    /// Whether every process found at the start has answered, or is known not to.
+    pub fn is_settled(&self) -> bool {
+        let waits =
+            |process: &Process| process.is_observed() && process.answered.is_none() && process.trouble.is_none();
+        self.blind_spots.is_some() && !self.processes.range(..=self.first_found).any(|(_, process)| waits(process))
+    }
+
+    /// How many processes and queues it holds.
+    pub fn size(&self) -> usize {
+        self.processes.values().map(|process| 1 + process.queues.len()).sum()
+    }
+
+    /// For a check: how many QPs have been read, of how many.
+    pub fn examined(&self) -> (usize, usize) {
+        let observed = self
+            .processes
+            .range(..=self.first_found)
+            .map(|(_, process)| process)
+            .filter(|process| process.is_observed());
+        observed.fold((0, 0), |(read, all), process| {
+            (read + process.queues.len().saturating_sub(process.pace.unexamined), all + process.queues.len())
+        })
+    }
+
+    /// For a check whose interval is over: whether waiting longer could still change the report.
+    pub fn has_open_questions(&self) -> bool {
+        let open = |process: &Process| {
+            // A queue that has waited since its first reading, and is not yet decided.
+            let undecided = |queue: &queue::Queue| match queue.stall.as_deref() {
+                Some(stall) => stall.from_the_start && stall.excused.is_zero() && process.is_undecided(queue, stall),
+                None => {
+                    queue.is_unproven()
+                        && process.owes(queue).is_some_and(|owed| {
+                            owed == rules::Owed::Yes
+                                || queue.last.is_some_and(sample::Counters::is_verbs) && !queue.still
+                        })
+                }
+            };
+            let unread = process.trouble.is_none() && (process.answered.is_none() || process.pace.unexamined > 0);
+            let overdue = process.pace.busy
+                && process.pace.ordered.is_some_and(|time| self.context.now - time > Duration::from_millis(500));
+            process.is_observed() && (unread || overdue || process.queues.iter().any(undecided))
+                || process.pace.activity_busy && process.activity.is_none()
+        };
+        self.errands.ports_read.is_none() || self.processes.values().any(open)
+    }
+
+    fn with(&mut self, id: ProcId, act: impl FnOnce(&mut Process, &mut Context)) {
+        if let Some(process) = self.processes.get_mut(&id) {
+            act(process, &mut self.context);
+        }
+    }
+
+    fn review(&mut self) {
+        self.jobs.review(&self.processes, &mut self.context);
+        for process in self.processes.values_mut() {
+            let waits = process
+                .present_reading()
+                .is_some_and(|reading| !reading.works && reading.activity != Activity::Unknown);
+            if waits && self.jobs.silence(&process.facts.owner, self.context.now).is_some() {
+                process.review_errors(&mut self.context);
+            }
+        }
+    }
+
+    fn take_device_qps(&mut self, device: &str, qps: &[(Pid, KernelQp)]) {
+        let dump = self.errands.devices.entry(device.to_owned()).or_default();
+        (dump.busy, dump.answered, dump.qps) = (false, Some(self.context.now), qps.len());
+        let mut by_process: HashMap<Pid, Vec<&KernelQp>> = HashMap::new();
+        qps.iter().for_each(|(pid, qp)| by_process.entry(*pid).or_default().push(qp));
+        for process in self
+            .processes
+            .values_mut()
+            .filter(|process| process.facts.alive && process.visibility().0 != Visibility::OptedOut)
+        {
+            process.take_device_qps(
+                device,
+                by_process.get(&process.facts.pid).map_or(&[], Vec::as_slice),
+                &mut self.context,
+            );
+        }
+    }
+
+    fn take_ports(&mut self, readings: &[PortReading]) {
+        let context = &mut self.context;
+        (self.errands.ports_busy, self.errands.ports_read) = (false, Some(context.now));
+        let changes = context.ports.observe(context.now, readings, &context.rules.ports);
+        readings.iter().for_each(|reading| self.jobs.take_packets(&reading.device, context));
+        for change in changes {
+            self.tell_of_device(change.kind, Some(change.device), Some(change.port), change.message);
+        }
+    }
+
+    fn tell_of_device(&mut self, kind: EventKind, device: Option<String>, port: Option<u32>, message: String) {
+        let users =
+            self.processes.values().filter(|process| process.devices().any(|used| Some(used) == device.as_deref()));
+        let processes = users.map(|Process { facts, .. }| DeviceUser {
+            pid: facts.pid,
+            owner: facts.owner.clone(),
+            command: facts.command.clone(),
+            rank: facts.rank,
+        });
+        let event =
+            Event { processes: processes.collect(), device: device.clone(), port, ..self.context.event(kind, message) };
+        self.context.events.push(event);
     }
 }

@@ -51,3 +51,8 @@ impl Default for Settings {
         }
     }
 }
+
+/// Whether a command's name fits one of a site's patterns.
+pub fn matches_any(patterns: &[String], command: &str) -> bool {
+    patterns.iter().any(|pattern| glob::Pattern::new(pattern).is_ok_and(|pattern| pattern.matches(command)))
+}

@@ -1,0 +1,240 @@
+//! The node's processes, each looked at when it is new and ever less often after that.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsStr;
+use std::fs::File;
+use std::os::unix::fs::{DirEntryExt, FileExt};
+use std::path::PathBuf;
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use super::Target;
+use super::inspect::{Details, Identity, Stat};
+use super::labels::launcher;
+use crate::node::activity::is_frozen;
+use crate::sys::pool::{PATIENCE, Pool};
+use crate::units::Pid;
+
+/// How long a round waits for its processes' details. Later ones are taken up by a later round.
+const LONGEST_WAIT: Duration = Duration::from_millis(1500);
+/// The longest pause between looks at a process: one that is reported has little left to show.
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+const LONGEST_PAUSE_WHEN_READ: Duration = Duration::from_secs(240);
+/// Up to this many reported processes are checked for being stopped in every round; beyond it, in every other.
+const PULSES_A_ROUND: usize = 32;
+
+pub struct Entry {
+    pub stat: Stat,
+    pub identity: Identity,
+    /// `None` until they have been read once.
+    pub details: Option<Details>,
+    pub launcher: Option<Pid>,
+    pub stopped: bool,
+    /// It is reported, and with a tree.
+    followed: Option<bool>,
+    /// Its details have been asked for, and have not come.
+    asked: bool,
+    pause: Duration,
+    due: Instant,
+}
+
+pub struct Census {
+    pub own: Identity,
+    pub entries: BTreeMap<Pid, Entry>,
+    /// The mount namespaces of the processes that were looked at in this round.
+    pub visited: BTreeSet<u64>,
+    /// Every pid in `/proc`, with its entry's inode, which a reused pid does not share.
+    listed: BTreeMap<Pid, u64>,
+    /// Ends with the last pid that was given out, so no change means no new process.
+    loadavg: Option<File>,
+    last_pid: Vec<u8>,
+    answers: (mpsc::Sender<Answer>, mpsc::Receiver<Answer>),
+}
+
+type Answer = (Pid, u64, Details);
+
+impl Census {
+    pub fn new() -> Self {
+        Self {
+            own: Identity::read("self").unwrap_or_default(),
+            entries: BTreeMap::new(),
+            visited: BTreeSet::new(),
+            listed: BTreeMap::new(),
+            loadavg: File::open("/proc/loadavg").ok(),
+            last_pid: Vec::new(),
+            answers: mpsc::channel(),
+        }
+    }
+
+    /// Looks at the whole node, or only at `named`. Says whether anything of note has changed.
+    pub fn update(&mut self, whole_node: bool, named: impl Iterator<Item = Pid>, pool: &Pool, sysfs: &OsStr) -> bool {
+        let now = Instant::now();
+        self.visited.clear();
+        let present = if whole_node { self.list() } else { Some(named.map(|pid| (pid, 0)).collect()) };
+        let mut due: Vec<Pid> =
+            self.entries.iter().filter(|(_, entry)| entry.due <= now).map(|(pid, _)| *pid).collect();
+        let mut changed = false;
+        if let Some(present) = present {
+            self.entries.retain(|pid, entry| {
+                changed |= entry.followed.is_some() && !present.contains_key(pid);
+                present.contains_key(pid)
+            });
+            due.extend(present.iter().filter(|(pid, inode)| self.listed.get(pid) != Some(inode)).map(|(pid, _)| *pid));
+            self.listed = present;
+        }
+        let asked = due.into_iter().filter(|pid| self.visit(*pid, now, &mut changed)).collect();
+        self.inspect(asked, pool, sysfs) || changed
+    }
+
+    fn list(&mut self) -> Option<BTreeMap<Pid, u64>> {
+        let mut line = [0; 128];
+        let length = self.loadavg.as_ref().and_then(|file| file.read_at(&mut line, 0).ok()).unwrap_or(0);
+        let last_pid = line[..length].rsplit(|byte| *byte == b' ').next().unwrap_or_default();
+        if length > 0 && last_pid == self.last_pid {
+            return None;
+        }
+        self.last_pid = last_pid.to_owned();
+        let entries = std::fs::read_dir("/proc").ok()?.flatten();
+        Some(entries.filter_map(|entry| Some((Pid(entry.file_name().to_str()?.parse().ok()?), entry.ino()))).collect())
+    }
+
+    /// Reads what cannot block, and says whether the rest is worth reading.
+    fn visit(&mut self, pid: Pid, now: Instant, changed: &mut bool) -> bool {
+        let stat = Stat::read(pid).filter(|stat| !stat.kernel && !stat.ended);
+        let known = self.entries.remove(&pid);
+        *changed |= known.as_ref().is_some_and(|entry| {
+            entry.followed.is_some() && stat.as_ref().is_none_or(|stat| stat.start != entry.stat.start)
+        });
+        let Some(stat) = stat else { return false };
+        let known = known.filter(|entry| entry.stat.start == stat.start);
+        let is_news = known.as_ref().is_none_or(|entry| {
+            let settling = entry.pause < LONGEST_PAUSE && entry.stat.cpu != stat.cpu;
+            settling || entry.stat.size != stat.size || entry.stat.command != stat.command
+        });
+        let identity = if is_news { Identity::read(pid) } else { known.as_ref().map(|entry| entry.identity.clone()) };
+        let Some(identity) = identity else { return false };
+        self.visited.extend(identity.mount_namespace);
+        let mut entry = match known {
+            Some(known) => {
+                *changed |=
+                    known.followed.is_some() && (known.stat.command != stat.command || known.identity != identity);
+                Entry { stat, identity, ..known }
+            }
+            None => {
+                // What has run for long before the first round is unlikely to change soon.
+                let pause = age(&stat).clamp(Duration::from_millis(250), LONGEST_PAUSE) / 2;
+                Entry {
+                    stat,
+                    identity,
+                    details: None,
+                    launcher: None,
+                    stopped: false,
+                    followed: None,
+                    asked: false,
+                    pause,
+                    due: now,
+                }
+            }
+        };
+        let awaits_bridge = entry.followed != Some(true)
+            && entry.details.as_ref().is_some_and(|details| details.bridge_loaded && details.ucx == Some(true));
+        let longest = match entry.followed {
+            _ if awaits_bridge => Duration::from_secs(2),
+            Some(true) => LONGEST_PAUSE_WHEN_READ,
+            _ => LONGEST_PAUSE,
+        };
+        entry.pause = (entry.pause * 3 / 2).min(longest);
+        entry.due = now + entry.pause;
+        let wanted = is_news && (self.own.ids.uid == 0 || entry.identity.ids.uid == self.own.ids.uid);
+        self.entries.insert(pid, entry);
+        wanted
+    }
+
+    /// Reads details on the pool's threads, and says whether any of note differ.
+    fn inspect(&mut self, pids: Vec<Pid>, pool: &Pool, sysfs: &OsStr) -> bool {
+        let mut awaited = BTreeSet::new();
+        for pid in pids {
+            let Some(entry) = self.entries.get_mut(&pid).filter(|entry| !entry.asked) else { continue };
+            let (start, labelled, sysfs, answers) =
+                (entry.stat.start, entry.followed.is_some(), PathBuf::from(sysfs), self.answers.0.clone());
+            entry.asked = awaited.insert(pid);
+            pool.submit(move || _ = answers.send((pid, start, Details::read(pid, &sysfs, labelled))));
+        }
+        let (begun, mut changed) = (Instant::now(), false);
+        loop {
+            let waits = !awaited.is_empty() && begun.elapsed() < LONGEST_WAIT;
+            pool.tend();
+            let Ok((pid, start, details)) = self.answers.1.recv_timeout(if waits { PATIENCE } else { Duration::ZERO })
+            else {
+                if waits { continue } else { return changed || !awaited.is_empty() }
+            };
+            let late = !awaited.remove(&pid);
+            let Some(entry) = self.entries.get_mut(&pid).filter(|entry| entry.stat.start == start) else { continue };
+            if details.labels.is_some() {
+                entry.launcher.get_or_insert_with(|| launcher(pid, &entry.stat));
+            }
+            changed |=
+                late || (details.uses_rdma() || entry.followed.is_some()) && entry.details.as_ref() != Some(&details);
+            (entry.details, entry.asked) = (Some(details), false);
+        }
+    }
+
+    /// Notes which processes are reported. One that has just got a tree is read afresh; says whether any was.
+    pub fn follow(&mut self, targets: &[Target], pool: &Pool, sysfs: &OsStr) -> bool {
+        let mut followed = BTreeMap::new();
+        targets
+            .iter()
+            .filter(|target| target.facts.alive)
+            .for_each(|target| *followed.entry(target.key.pid).or_default() |= !target.key.tree.is_empty());
+        let mut fresh = Vec::new();
+        for (pid, entry) in &mut self.entries {
+            let was = std::mem::replace(&mut entry.followed, followed.get(pid).copied());
+            if entry.followed > was {
+                entry.stopped = is_frozen(*pid);
+                fresh.push(*pid);
+            }
+        }
+        for pid in &fresh {
+            self.visit(*pid, Instant::now(), &mut false);
+        }
+        let any = !fresh.is_empty();
+        self.inspect(fresh, pool, sysfs);
+        any
+    }
+
+    /// Sees whether the reported processes still run, and says whether that has changed for any.
+    pub fn take_pulses(&mut self, round: u64) -> bool {
+        let followed = self.entries.values().filter(|entry| entry.followed.is_some()).count();
+        let mut changed = false;
+        self.entries.retain(|pid, entry| {
+            if entry.followed.is_none() || followed > PULSES_A_ROUND && !(u64::from(pid.0) + round).is_multiple_of(2) {
+                return true;
+            }
+            let stopped = is_frozen(*pid);
+            // A tree that its process serves tells of an exit by itself, and a zombie does not hold on to one.
+            let alive = match followed > PULSES_A_ROUND && entry.followed == Some(true) {
+                true => {
+                    nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid.0 as i32), None)
+                        != Err(nix::errno::Errno::ESRCH)
+                }
+                false => Stat::read(*pid).is_some_and(|stat| !stat.ended && stat.start == entry.stat.start),
+            };
+            changed |= !alive || std::mem::replace(&mut entry.stopped, stopped) != stopped;
+            alive
+        });
+        changed
+    }
+
+    /// Processes whose details were asked for and have never come.
+    pub fn hidden(&self) -> impl Iterator<Item = Pid> {
+        self.entries
+            .iter()
+            .filter(|(_, entry)| entry.asked && entry.details.is_none() && entry.followed.is_none())
+            .map(|(pid, _)| *pid)
+    }
+}
+
+fn age(stat: &Stat) -> Duration {
+    let uptime: Duration = rustix::time::clock_gettime(rustix::time::ClockId::Boottime).try_into().unwrap_or_default();
+    uptime.saturating_sub(Duration::from_millis(stat.start * 1000 / rustix::param::clock_ticks_per_second().max(1)))
+}

@@ -1,0 +1,174 @@
+//! What `/proc` says of one process.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::io::{self, Read};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use super::Ids;
+use super::labels::Labels;
+use crate::node::libraries::{CodeMap, Library};
+use crate::units::Pid;
+
+const LARGEST_ENVIRONMENT: u64 = 8 << 20;
+const MOST_DESCRIPTORS: usize = 4096;
+const KERNEL_THREAD: u64 = 0x0020_0000;
+
+/// From `stat`, which waits for no lock that a sick process holds.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Stat {
+    pub command: String,
+    pub parent: u32,
+    pub start: u64,
+    /// These change when it loads a library, or starts to use one.
+    pub size: (u64, u64),
+    pub cpu: u64,
+    pub kernel: bool,
+    pub ended: bool,
+}
+
+impl Stat {
+    pub fn read(pid: Pid) -> Option<Self> {
+        let mut bytes = [0; 1024];
+        let length = fs::File::open(format!("/proc/{pid}/stat")).and_then(|mut file| file.read(&mut bytes)).ok()?;
+        Self::parse(&String::from_utf8_lossy(&bytes[..length]))
+    }
+
+    fn parse(line: &str) -> Option<Self> {
+        let (command, rest) = line.split_once('(')?.1.rsplit_once(") ")?;
+        let fields: Vec<_> = rest.splitn(22, ' ').collect();
+        // By their numbers in proc(5).
+        let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
+        Some(Self {
+            command: command.to_owned(),
+            parent: field(4)? as u32,
+            start: field(22)?,
+            size: (field(23)?, field(20)?),
+            cpu: field(14)? + field(15)?,
+            kernel: field(9)? & KERNEL_THREAD != 0,
+            // The first thread can end before the others.
+            ended: matches!(fields[0], "Z" | "X") && field(20)? <= 1,
+        })
+    }
+}
+
+/// Who a process is and where it lives. None of this can block.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Identity {
+    pub ids: Ids,
+    /// Its pid in each namespace that it is in, ours first.
+    pub pids: Vec<u32>,
+    pub mount_namespace: Option<u64>,
+    pub user_namespace: Option<u64>,
+}
+
+impl Identity {
+    pub fn read(pid: impl std::fmt::Display) -> Option<Self> {
+        let status = fs::read(format!("/proc/{pid}/status")).ok()?;
+        let status = String::from_utf8_lossy(&status);
+        let numbers = |key| -> Vec<u32> {
+            let line = status.lines().find_map(|line| line.strip_prefix(key)).unwrap_or_default();
+            line.split_whitespace().filter_map(|word| word.parse().ok()).collect()
+        };
+        let namespace = |kind| fs::metadata(format!("/proc/{pid}/ns/{kind}")).ok().map(|namespace| namespace.ino());
+        Some(Self {
+            ids: Ids { uid: *numbers("Uid:").first()?, gid: *numbers("Gid:").first()? },
+            pids: numbers("NSpid:"),
+            mount_namespace: namespace("mnt"),
+            user_namespace: namespace("user"),
+        })
+    }
+}
+
+/// What takes the process's memory lock to read, and so can block for good.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Details {
+    /// `None` where its mappings are closed to us.
+    pub ucx: Option<bool>,
+    pub other_rdma: bool,
+    pub bridge_loaded: bool,
+    pub bridge: bool,
+    pub devices: Vec<String>,
+    /// Read only for a process that may be reported.
+    pub labels: Option<Labels>,
+}
+
+impl Details {
+    pub fn read(pid: Pid, sysfs: &Path, labelled: bool) -> Self {
+        let code = CodeMap::read(pid).ok();
+        let has = |names: &[&str]| {
+            code.as_ref().is_some_and(|code| {
+                code.has(|library| library.name.as_deref().is_some_and(|name| names.contains(&name)))
+            })
+        };
+        let ucx = code.as_ref().map(|code| code.has(Library::is_ucx));
+        let bridge_loaded = has(&["libqpwatch_bridge"]);
+        let devices = devices(pid, sysfs);
+        let labelled = labelled || ucx == Some(true) || !devices.is_empty();
+        Self {
+            ucx,
+            other_rdma: has(&["libnccl", "librccl"]),
+            bridge_loaded,
+            bridge: ucx != Some(false) && crate::bridge::listens(pid),
+            devices,
+            labels: labelled.then(|| {
+                Labels::of(
+                    &environment(pid).unwrap_or_default(),
+                    &fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap_or_default(),
+                )
+            }),
+        }
+    }
+
+    pub fn uses_rdma(&self) -> bool {
+        self.ucx == Some(true) || self.bridge || !self.devices.is_empty()
+    }
+}
+
+fn environment(pid: Pid) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    fs::File::open(format!("/proc/{pid}/environ"))?.take(LARGEST_ENVIRONMENT).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+/// The RDMA devices that it has open.
+fn devices(pid: Pid, sysfs: &Path) -> Vec<String> {
+    if !sysfs.join("class/infiniband").exists() && !Path::new("/dev/infiniband").exists() {
+        return Vec::new();
+    }
+    let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten().take(MOST_DESCRIPTORS);
+    let files = descriptors.filter_map(|entry| {
+        Some(fs::read_link(entry.path()).ok()?.to_str()?.strip_prefix("/dev/infiniband/")?.to_owned())
+    });
+    let open: BTreeSet<_> = files.filter(|file| file.starts_with("uverbs") && !file.contains('/')).collect();
+    let name = |file: String| {
+        fs::read_to_string(sysfs.join("class/infiniband_verbs").join(&file).join("ibdev"))
+            .map_or(file, |name| name.trim().to_owned())
+    };
+    open.into_iter().map(name).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_command_cannot_forge_the_fields_behind_it() {
+        let stat =
+            Stat::parse("7 (a) Z 1 (\n) S 3 7 7 0 -1 4194560 1 0 0 0 5 6 0 0 20 0 2 0 900 4096 1 2 3\n").unwrap();
+        assert_eq!(
+            stat,
+            Stat {
+                command: "a) Z 1 (\n".into(),
+                parent: 3,
+                start: 900,
+                size: (4096, 2),
+                cpu: 11,
+                kernel: false,
+                ended: false
+            }
+        );
+        assert_eq!(Stat::parse("7 (cut) S 3"), None);
+    }
+}

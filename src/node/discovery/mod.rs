@@ -1,0 +1,131 @@
+//! Finding every process that uses UCX or RDMA, and the tree of each.
+
+mod census;
+mod inspect;
+mod labels;
+mod mounts;
+mod parents;
+mod targets;
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use self::census::Census;
+use self::mounts::Mounts;
+use self::parents::Parents;
+use self::targets::Matcher;
+use crate::report::{Finding, Source, Status};
+use crate::sys::pool::Pool;
+use crate::units::Pid;
+use crate::watch::evidence::Facts;
+
+/// What to look for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Search {
+    /// Absolute parents of `<pid>` trees. Empty: the whole node.
+    pub parents: Vec<OsString>,
+    pub sysfs: OsString,
+    pub exclude_users: Vec<String>,
+    pub exclude_commands: Vec<String>,
+    pub period: Duration,
+    pub kernel_log: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Findings {
+    pub targets: Vec<Target>,
+    pub blind_spots: Vec<Finding>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Target {
+    pub key: Key,
+    pub facts: Facts,
+    pub address: Option<Address>,
+}
+
+/// What makes a target the same one: pids are reused, and one process can have several trees.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Key {
+    pub pid: Pid,
+    /// Clock ticks from boot to the process's start; 0 where there is no process.
+    pub start: u64,
+    pub tree: OsString,
+}
+
+/// How a reader gets to a tree.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Address {
+    pub ids: Ids,
+    pub source: Source,
+    pub root: OsString,
+    pub pid: Option<Pid>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Ids {
+    pub uid: u32,
+    pub gid: u32,
+}
+
+pub struct Discovery {
+    search: Search,
+    pool: Pool,
+    census: Census,
+    mounts: Mounts,
+    parents: Parents,
+    matcher: Matcher,
+    changed: bool,
+    round: u64,
+}
+
+pub fn blind_spot(text: String, remedy: &str) -> Finding {
+    Finding { status: Status::Unknown, blind: true, text, remedy: Some(remedy.to_owned()) }
+}
+
+impl Discovery {
+    /// `wake` is called when an entry comes or goes in one of the search's parents.
+    pub fn new(search: Search, wake: impl Fn() + Send + Sync + 'static) -> Self {
+        Self {
+            pool: Pool::default(),
+            census: Census::new(),
+            mounts: Mounts::default(),
+            parents: Parents::new(wake),
+            matcher: Matcher::new(&search),
+            search,
+            changed: true,
+            round: 0,
+        }
+    }
+
+    pub fn configure(&mut self, search: Search) {
+        self.matcher.configure(&search);
+        (self.search, self.changed) = (search, true);
+    }
+
+    pub fn period(&self) -> Duration {
+        self.search.period
+    }
+
+    /// One round. `None` when nothing can have changed, which is cheap to tell.
+    pub fn search(&mut self) -> Option<Findings> {
+        self.round += 1;
+        let whole_node = self.search.parents.is_empty();
+        let mut changed = std::mem::take(&mut self.changed);
+        changed |= self.parents.update(&self.search.parents, &self.pool);
+        changed |= self.census.update(whole_node, self.parents.pids(), &self.pool, &self.search.sysfs);
+        changed |= self.mounts.update(&self.census, &self.matcher, whole_node);
+        changed |= self.census.take_pulses(self.round);
+        if !changed {
+            return None;
+        }
+        let mut findings = self.matcher.findings(&self.census, &self.mounts, &self.parents, &self.search);
+        // A wrapper may have become the real program, with another environment, since it was looked at.
+        if self.census.follow(&findings.targets, &self.pool, &self.search.sysfs) {
+            findings = self.matcher.findings(&self.census, &self.mounts, &self.parents, &self.search);
+        }
+        Some(findings)
+    }
+}

@@ -1,0 +1,162 @@
+//! FUSE mounts in every mount namespace, from `mountinfo`, which touches none of them.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read, Seek};
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::Ids;
+use super::census::Census;
+use super::targets::Matcher;
+use crate::units::Pid;
+
+const LARGEST_TABLE: u64 = 64 << 20;
+/// Between readings of another namespace's table: while it has a UCX process with no tree, and otherwise.
+const WHILE_AWAITED: Duration = Duration::from_secs(1);
+const WHILE_IN_USE: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Mount {
+    pub id: u32,
+    /// The same in every namespace that has this mount.
+    pub device: String,
+    pub point: PathBuf,
+    pub ucx: bool,
+    /// The process that it was made for, as its `ucx_vfs` sees it.
+    pub pid: Option<u32>,
+    /// `ucx_vfs` mounts a tree for itself too.
+    pub of_daemon: bool,
+    /// Relative to the user namespace in which it was made.
+    pub ids: Ids,
+}
+
+#[derive(Default)]
+pub struct Mounts {
+    pub own: Vec<Mount>,
+    /// Kept open, as it signals changes. Another namespace's table would keep that namespace alive.
+    table: Option<File>,
+    pub foreign: BTreeMap<u64, (Instant, Vec<Mount>)>,
+}
+
+impl Mounts {
+    /// Says whether any table has changed.
+    pub fn update(&mut self, census: &Census, matcher: &Matcher, whole_node: bool) -> bool {
+        let mut changed = self.update_own();
+        if !whole_node
+            || census.visited.is_empty()
+                && self.foreign.values().all(|table| table.1.is_empty())
+                && !matcher.awaits_any()
+        {
+            return changed;
+        }
+        // A table shows what is below its reader's root, so the process that matters most is asked.
+        let mut viewers: BTreeMap<u64, (bool, bool, Pid)> = BTreeMap::new();
+        for (pid, entry) in &census.entries {
+            let Some(namespace) =
+                entry.identity.mount_namespace.filter(|namespace| Some(*namespace) != census.own.mount_namespace)
+            else {
+                continue;
+            };
+            let viewer =
+                (matcher.awaits(*pid), entry.details.as_ref().is_some_and(|details| details.uses_rdma()), *pid);
+            viewers.entry(namespace).and_modify(|best| *best = viewer.max(*best)).or_insert(viewer);
+        }
+        self.foreign.retain(|namespace, (_, mounts)| {
+            changed |= !mounts.is_empty() && !viewers.contains_key(namespace);
+            viewers.contains_key(namespace)
+        });
+        for (namespace, (awaited, _, viewer)) in viewers {
+            let known = self.foreign.get(&namespace);
+            let due = known.is_none_or(|(read, mounts)| match read.elapsed() {
+                age if awaited => age >= WHILE_AWAITED / 2,
+                age => census.visited.contains(&namespace) || !mounts.is_empty() && age >= WHILE_IN_USE,
+            });
+            let Some(table) = due.then(|| File::open(format!("/proc/{viewer}/mountinfo")).ok()).flatten() else {
+                continue;
+            };
+            let mut mounts = parse(table);
+            mounts.retain(|mount| mount.ucx);
+            changed |= known.map_or(&[][..], |known| &known.1) != mounts;
+            self.foreign.insert(namespace, (Instant::now(), mounts));
+        }
+        changed
+    }
+
+    fn update_own(&mut self) -> bool {
+        let signalled =
+            |table: &File| poll(&mut [PollFd::new(table, PollFlags::PRI)], Some(&Timespec::default())) != Ok(0);
+        if !self.table.as_ref().is_none_or(signalled) {
+            return false;
+        }
+        self.table = self.table.take().or_else(|| File::open("/proc/self/mountinfo").ok());
+        let Some(mut table) = self.table.as_ref() else { return false };
+        let mounts = table.rewind().map(|()| parse(table)).unwrap_or_default();
+        std::mem::replace(&mut self.own, mounts) != self.own
+    }
+
+    pub fn is_readable(&self) -> bool {
+        self.table.is_some()
+    }
+}
+
+/// The FUSE mounts of one table that no later one covers.
+fn parse(table: impl Read) -> Vec<Mount> {
+    let lines = BufReader::new(table.take(LARGEST_TABLE)).split(b'\n').map_while(Result::ok);
+    let uppermost: BTreeMap<_, _> =
+        lines.filter_map(|line| parse_line(&line)).map(|mount| (mount.point.clone(), mount)).collect();
+    uppermost.into_values().collect()
+}
+
+fn parse_line(line: &[u8]) -> Option<Mount> {
+    let fields: Vec<_> = line.split(|byte| *byte == b' ').collect();
+    let rest = 6 + fields.get(6..)?.iter().position(|field| *field == b"-")?;
+    let text = |at: usize| fields.get(at).map(|field| String::from_utf8_lossy(field));
+    let (kind, source, options) =
+        (text(rest + 1).filter(|kind| kind.starts_with("fuse"))?, text(rest + 2)?, text(rest + 3)?);
+    let option = |name| options.split(',').find_map(|option| option.strip_prefix(name)?.parse().ok());
+    let point = PathBuf::from(unescape(fields[4]));
+    let named = source.rsplit_once("pid:").and_then(|(_, pid)| pid.parse().ok());
+    Some(Mount {
+        id: text(0)?.parse().ok()?,
+        device: text(2)?.into_owned(),
+        ucx: kind == "fuse.ucx_vfs" && fields[3] == b"/",
+        pid: named.or_else(|| point.file_name()?.to_str()?.parse().ok()),
+        of_daemon: source.starts_with("ucx_vfs@"),
+        ids: Ids { uid: option("user_id=")?, gid: option("group_id=")? },
+        point,
+    })
+}
+
+/// The kernel writes a space, a tab, a line break and a backslash as three octal digits.
+fn unescape(field: &[u8]) -> OsString {
+    let mut pieces = field.split(|byte| *byte == b'\\');
+    let mut path = pieces.next().unwrap_or_default().to_vec();
+    for (digits, rest) in pieces.filter_map(|piece| piece.split_at_checked(3)) {
+        path.extend(u8::from_str_radix(&String::from_utf8_lossy(digits), 8).iter().chain(rest));
+    }
+    OsString::from_vec(path)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_table_gives_the_uppermost_fuse_mounts_with_their_owners() {
+        let table = b"1 0 8:1 / / rw - ext4 /dev/sda1 rw\n\
+            7 1 0:50 / /tmp/my\\040ucx/42 rw shared:3 - fuse.ucx_vfs old@pid:42 rw,user_id=1,group_id=1\n\
+            8 7 0:51 / /tmp/my\\040ucx/42 rw - fuse.ucx_vfs a\\040pid:1@pid:42 rw,user_id=1001,group_id=100\n\
+            9 1 0:52 / /mnt/\xff rw - fuse.sshfs host: rw,user_id=5,group_id=5\ncut - fuse";
+        let mounts = parse(&table[..]);
+        assert_eq!(
+            mounts.iter().map(|mount| (mount.id, mount.ucx, mount.pid)).collect::<Vec<_>>(),
+            [(9, false, None), (8, true, Some(42))]
+        );
+        assert_eq!((mounts[1].point.to_str(), mounts[1].ids), (Some("/tmp/my ucx/42"), Ids { uid: 1001, gid: 100 }));
+    }
+}

@@ -1,0 +1,154 @@
+//! Joins the readers to the core. `check`, `record` and the daemon all drive this.
+
+mod check;
+mod crew;
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+
+pub use self::check::{Check, check};
+use self::crew::Crew;
+use crate::config::Config;
+use crate::node::discovery::Search;
+use crate::recording::recent::Recent;
+use crate::report::Event;
+use crate::units::{Pid, Span, Time};
+use crate::watch::evidence::Evidence;
+use crate::watch::{Rules, Watch};
+
+/// The core's clock.
+#[derive(Clone, Copy)]
+pub struct Clock(Instant);
+
+impl Clock {
+    pub fn now(self) -> Time {
+        Time::default() + self.0.elapsed()
+    }
+
+    fn at(self, time: Time) -> tokio::time::Instant {
+        (self.0 + (time - Time::default())).into()
+    }
+}
+
+pub struct Pipeline {
+    pub watch: Rc<RefCell<Watch>>,
+    pub clock: Clock,
+    /// The evidence of the last moments, from which a stall's recording is cut.
+    pub recent: Rc<RefCell<Recent>>,
+    crew: Crew,
+    /// Gets all evidence in place of `recent`.
+    tap: Option<Box<dyn FnMut(Time, &Evidence)>>,
+    /// When the core's plan and its next tick are due.
+    planned: Time,
+    tick: Time,
+}
+
+impl Pipeline {
+    /// Starts watching for as long as this lives. Dropping it ends the readers without waiting.
+    pub fn start(config: &Config, host: String) -> anyhow::Result<Self> {
+        Self::with(config, host, None, None)
+    }
+
+    fn with(config: &Config, host: String, check: Option<Span>, job: Option<String>) -> anyhow::Result<Self> {
+        let rules = Rules {
+            host,
+            epoch: jiff::Timestamp::now(),
+            watch: config.watch.clone(),
+            ports: config.ports.clone(),
+            check,
+            job,
+        };
+        Ok(Self {
+            clock: Clock(Instant::now()),
+            crew: Crew::start(search(config, &rules)?)?,
+            watch: Rc::new(RefCell::new(Watch::new(rules))),
+            recent: Rc::default(),
+            tap: None,
+            planned: Time::default(),
+            tick: Time::default(),
+        })
+    }
+
+    pub fn configure(&mut self, config: &Config) {
+        let mut watch = self.watch.borrow_mut();
+        let rules = watch.rules_mut();
+        (rules.watch, rules.ports) = (config.watch.clone(), config.ports.clone());
+        if let Some(host) = &config.daemon.host {
+            rules.host.clone_from(host);
+        }
+        if let Ok(search) = search(config, rules) {
+            self.crew.search_for(search);
+        }
+        (self.planned, self.tick) = Default::default();
+    }
+
+    /// One turn of the sampling loop; returns at least every few seconds. Safe to cancel.
+    pub async fn step(&mut self) -> Vec<Event> {
+        self.step_until(self.clock.now() + Duration::from_secs(5)).await
+    }
+
+    async fn step_until(&mut self, latest: Time) -> Vec<Event> {
+        let beat = self.watch.borrow().beat();
+        let wake = [Some(latest), Some(self.planned), beat.map(|_| self.tick), self.crew.next_deadline()]
+            .into_iter()
+            .flatten()
+            .min();
+        let word = tokio::time::timeout_at(self.clock.at(wake.unwrap_or(latest)), self.crew.listen()).await.ok();
+
+        let now = self.clock.now();
+        let mut gathered = self.crew.take(word, now);
+        if let Some(beat) = beat.filter(|_| now >= self.tick) {
+            let beat = beat.as_millis() as u64;
+            self.tick = Time((now.0 / beat + 1) * beat);
+            gathered.evidence.push((Evidence::Tick, Default::default()));
+        }
+        let mut watch = self.watch.borrow_mut();
+        // The wall clock can be set, and events carry its time.
+        watch.rules_mut().epoch = jiff::Timestamp::now().checked_sub(now - Time::default()).unwrap_or_default();
+        if gathered.scout_replaced {
+            watch.forget_errands();
+        }
+        let mut events = Vec::new();
+        for (evidence, cost) in gathered.evidence {
+            watch.charge(&evidence, cost);
+            events.extend(watch.observe(now, &evidence));
+            match &mut self.tap {
+                Some(tap) => tap(now, &evidence),
+                None => self.recent.borrow_mut().keep(now, evidence, watch.rules()),
+            }
+        }
+        let plan = watch.plan(now);
+        self.planned = plan.next;
+        self.crew.dispatch(plan.orders, now);
+        events
+    }
+
+    /// Whether every process found at the start has had its first look.
+    pub fn settled(&self) -> bool {
+        self.watch.borrow().is_settled()
+    }
+
+    /// The pids of the live readers, whose cost is the agent's own.
+    pub fn reader_pids(&self) -> Vec<Pid> {
+        self.crew.pids().collect()
+    }
+}
+
+fn search(config: &Config, rules: &Rules) -> anyhow::Result<Search> {
+    // Readers run in `/`.
+    let absolute = |path: &std::path::Path| {
+        Ok(std::path::absolute(path).with_context(|| format!("cannot make {path:?} an absolute path"))?.into())
+    };
+    let interval = rules.check.map_or(rules.watch.interval.0, |whole| whole.0 / 10);
+    Ok(Search {
+        parents: rules.watch.paths.iter().map(|path| absolute(path)).collect::<anyhow::Result<_>>()?,
+        sysfs: absolute(config.sysfs())?,
+        exclude_users: rules.watch.exclude_users.clone(),
+        exclude_commands: rules.watch.exclude_commands.clone(),
+        period: interval.clamp(Duration::from_millis(200), Duration::from_secs(1)),
+        kernel_log: rules.check.is_none(),
+    })
+}

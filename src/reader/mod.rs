@@ -1,0 +1,56 @@
+//! The child processes that make every call which can block, their protocol and their supervision.
+//!
+//! A reader is this binary started again. There is one for each uid and gid that owns a tree, and one
+//! scout, which keeps the parent's privileges to search the node and read ports and activity.
+
+pub mod child;
+pub mod protocol;
+mod scout;
+mod trees;
+mod wire;
+
+use anyhow::Context;
+use nix::unistd::{Gid, Uid, getegid, geteuid, setgroups, setresgid, setresuid};
+use rustix::process::{DumpableBehavior, set_dumpable_behavior};
+
+use crate::node::discovery::Ids;
+
+/// Serves the parent on standard input, a socket, until it hangs up. Without `ids` this is the scout.
+pub fn serve(ids: Option<Ids>) -> anyhow::Result<()> {
+    // What the parent's own caller left open, such as a pipe, must not live on in a read beyond killing.
+    close_inherited();
+    std::panic::set_hook(Box::new(|_| std::process::abort()));
+    let wire = wire::Wire::from_stdin()?;
+    match ids {
+        Some(ids) => {
+            become_user(ids).with_context(|| format!("cannot become uid {} and gid {}", ids.uid, ids.gid))?;
+            trees::serve(wire)
+        }
+        None => scout::serve(wire),
+    }
+}
+
+fn close_inherited() {
+    let names = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten().map(|entry| entry.file_name());
+    let open: Vec<i32> = names.filter_map(|name| name.to_str()?.parse().ok()).filter(|fd| *fd > 2).collect();
+    for fd in open {
+        #[allow(unsafe_code)]
+        // SAFETY: nothing in this process owns a descriptor yet.
+        unsafe {
+            libc::close(fd)
+        };
+    }
+}
+
+/// FUSE admits only a caller whose real, effective and saved ids are all the owner's.
+fn become_user(ids: Ids) -> anyhow::Result<()> {
+    let (uid, gid) = (Uid::from_raw(ids.uid), Gid::from_raw(ids.gid));
+    if (uid, gid) != (geteuid(), getegid()) {
+        setgroups(&[])?;
+        setresgid(gid, gid, gid)?;
+        setresuid(uid, uid, uid)?;
+        // The user may kill this process, but not take it over.
+        set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    }
+    Ok(rustix::thread::set_no_new_privs(true)?)
+}

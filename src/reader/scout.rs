@@ -1,0 +1,118 @@
+//! The privileged reader: searches the node, and runs the core's errands outside the VFS.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, mpsc};
+use std::time::{Duration, Instant};
+
+use super::protocol::{Reply, Request};
+use super::wire::{Outbox, Wire};
+use crate::node::discovery::{Discovery, Search};
+use crate::node::ports::PortReader;
+use crate::node::{activity, kernel_log, netlink};
+use crate::sys::pool::{PATIENCE, Pool, lock};
+use crate::sys::thread_cpu_time;
+use crate::watch::evidence::Evidence;
+use crate::watch::order::{Cost, Order};
+
+/// A search that takes this long is stuck in the kernel. The scout then ends, and its parent reports that.
+const LONGEST_SEARCH: Duration = Duration::from_secs(15);
+
+pub fn serve(mut wire: Wire) -> anyhow::Result<()> {
+    let pool = Pool::default();
+    let searching = Arc::new(Mutex::new(None::<Instant>));
+    let (searches, news) = mpsc::channel();
+    spawn({
+        let (outbox, searching, searches) = (wire.outbox.clone(), searching.clone(), searches.clone());
+        move || search(&news, &searches, &searching, &outbox)
+    })?;
+    let mut ports: Option<(PathBuf, Arc<Mutex<PortReader>>)> = None;
+    let mut timeout = None;
+    loop {
+        for request in wire.receive(timeout)? {
+            let outbox = wire.outbox.clone();
+            match request {
+                Request::Search(search) => {
+                    let sysfs = PathBuf::from(&search.sysfs);
+                    if ports.is_none() && search.kernel_log {
+                        let sysfs = sysfs.clone();
+                        // Only root may read the log, and `doctor` says so.
+                        spawn(move || {
+                            _ = kernel_log::follow(&sysfs, |fault| {
+                                tell(&outbox, Evidence::AdapterFault(fault), Duration::ZERO)
+                            })
+                        })?;
+                    }
+                    if ports.as_ref().is_none_or(|ports| ports.0 != sysfs) {
+                        ports = Some((sysfs.clone(), Arc::new(Mutex::new(PortReader::new(&sysfs)))));
+                    }
+                    searches.send(Some(search))?;
+                }
+                Request::Order(order) => {
+                    let ports = ports.as_ref().map(|ports| ports.1.clone());
+                    pool.submit(move || {
+                        let begun = thread_cpu_time();
+                        if let Some(evidence) = carry_out(order, ports) {
+                            tell(&outbox, evidence, thread_cpu_time().saturating_sub(begun));
+                        }
+                    });
+                }
+                Request::Open(..) | Request::Close(_) => {}
+            }
+        }
+        anyhow::ensure!(
+            lock(&searching).is_none_or(|since| since.elapsed() < LONGEST_SEARCH),
+            "the search of the node hangs"
+        );
+        timeout = pool.tend().then_some(PATIENCE);
+    }
+}
+
+fn spawn(work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    std::thread::Builder::new().spawn(work).map(drop)
+}
+
+fn tell(outbox: &Outbox, evidence: Evidence, cpu: Duration) {
+    outbox.send(&Reply::Evidence(evidence, Cost { files: cpu, ..Cost::default() }));
+}
+
+fn carry_out(order: Order, ports: Option<Arc<Mutex<PortReader>>>) -> Option<Evidence> {
+    Some(match order {
+        Order::Activity(id, pid) => Evidence::Activity(id, activity::observe(pid)),
+        Order::Ports => Evidence::Ports(lock(&*ports?).read()),
+        Order::DeviceQps(device) => {
+            Evidence::DeviceQps(device.clone(), netlink::device_qps(&device).unwrap_or_default())
+        }
+        Order::KernelQp(id, device, number) => {
+            Evidence::KernelQp(id, device.clone(), number, netlink::one_qp(&device, number).ok().flatten())
+        }
+        Order::Look(..) => return None,
+    })
+}
+
+/// `news` brings a new search, or `None` when a watched directory has changed.
+fn search(
+    news: &mpsc::Receiver<Option<Search>>,
+    wake: &mpsc::Sender<Option<Search>>,
+    searching: &Mutex<Option<Instant>>,
+    outbox: &Outbox,
+) {
+    let Ok(Some(first)) = news.recv() else { return };
+    let wake = wake.clone();
+    let mut discovery = Discovery::new(first, move || _ = wake.send(None));
+    let mut told = None;
+    loop {
+        *lock(searching) = Some(Instant::now());
+        if let Some(findings) = discovery.search().filter(|findings| told.as_ref() != Some(findings)) {
+            outbox.send(&Reply::Findings(findings.clone()));
+            told = Some(findings);
+        }
+        *lock(searching) = None;
+        if let Ok(first) = news.recv_timeout(discovery.period()) {
+            // Ranks start together, and a directory comes just before its mount.
+            std::thread::sleep(Duration::from_millis(50));
+            if let Some(search) = [first].into_iter().chain(news.try_iter()).flatten().last() {
+                discovery.configure(search);
+            }
+        }
+    }
+}

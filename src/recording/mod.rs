@@ -1,0 +1,112 @@
+//! Recordings: the core's evidence in one compressed file. `docs/recordings.md` has the format.
+
+pub mod recent;
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+
+use anyhow::{Context, bail, ensure};
+use flate2::Compression;
+use flate2::read::GzDecoder;
+use flate2::write::GzEncoder;
+use serde::{Deserialize, Serialize};
+
+use crate::report::{Finding, Report, Scope, Status};
+use crate::units::Time;
+use crate::watch::evidence::Evidence;
+use crate::watch::{Rules, Watch};
+
+const VERSION: u32 = 1;
+const LONGEST_LINE: u64 = 128 << 20;
+/// Unpacked.
+const LARGEST_RECORDING: u64 = 16 << 30;
+const MOST_QUEUES: usize = 1 << 22;
+const END: &str = "\"end\"\n";
+
+#[derive(Serialize, Deserialize)]
+struct Header<R> {
+    qpwatch_recording: u32,
+    rules: R,
+}
+
+pub struct Writer<W: Write> {
+    out: io::BufWriter<GzEncoder<W>>,
+    flushed: Time,
+}
+
+impl<W: Write> Writer<W> {
+    pub fn new(out: W, rules: &Rules) -> io::Result<Self> {
+        let mut writer =
+            Self { out: io::BufWriter::new(GzEncoder::new(out, Compression::fast())), flushed: Time::default() };
+        writer.line(&Header { qpwatch_recording: VERSION, rules })?;
+        writer.out.flush()?;
+        Ok(writer)
+    }
+
+    pub fn write(&mut self, time: Time, evidence: &Evidence) -> io::Result<()> {
+        self.line(&(time, evidence))?;
+        // So that a recorder which is killed leaves all but its last moment.
+        if (time - self.flushed).as_millis() >= 250 {
+            self.flushed = time;
+            self.out.flush()?;
+        }
+        Ok(())
+    }
+
+    pub fn finish(mut self) -> io::Result<W> {
+        self.out.write_all(END.as_bytes())?;
+        self.out.into_inner()?.finish()
+    }
+
+    fn line(&mut self, value: &impl Serialize) -> io::Result<()> {
+        serde_json::to_writer(&mut self.out, value)?;
+        self.out.write_all(b"\n")
+    }
+}
+
+/// The report as it stood at the recording's end, or where the recording breaks off.
+pub fn replay(file: impl Read, all: bool) -> anyhow::Result<Report> {
+    let mut input = BufReader::new(GzDecoder::new(file).take(LARGEST_RECORDING));
+    let mut line = String::new();
+    let mut next = |line: &mut String| {
+        line.clear();
+        input.by_ref().take(LONGEST_LINE).read_line(line)
+    };
+    let header = next(&mut line).ok().and_then(|_| serde_json::from_str::<Header<serde_json::Value>>(&line).ok());
+    let header = header.context("it is not a recording of qpwatch, or is cut off before its first record")?;
+    ensure!(
+        header.qpwatch_recording == VERSION,
+        "it has format {}, and this qpwatch reads format {VERSION}: upgrade it",
+        header.qpwatch_recording
+    );
+    let mut watch = Watch::new(serde_json::from_value(header.rules).context("its settings cannot be read")?);
+    let mut now = Time::default();
+    let mut play = || loop {
+        next(&mut line)?;
+        if line == END {
+            // Reading on is what checks the checksum.
+            return Ok(next(&mut line).map(drop)?);
+        }
+        if !line.ends_with('\n') {
+            bail!("it ends early, or a record is beyond the limit of {} MiB", LONGEST_LINE >> 20);
+        }
+        let (time, evidence): (Time, Evidence) = serde_json::from_str(&line)?;
+        now = now.max(time);
+        watch.observe(now, &evidence);
+        ensure!(watch.size() <= MOST_QUEUES, "it is beyond the limit of {MOST_QUEUES} queues");
+    };
+    let outcome: anyhow::Result<()> = play();
+    let mut report = watch.report(now, &Scope { uid: None, job: watch.rules().job.clone() }, all);
+    if let Err(why) = outcome {
+        let text = format!(
+            "the recording is cut or damaged, and was replayed up to {} ({why})",
+            report.time.strftime("%FT%TZ")
+        );
+        report.add(Finding {
+            status: Status::Unknown,
+            blind: true,
+            text,
+            remedy: Some("copy it again, or record anew".into()),
+        });
+    }
+    Ok(report)
+}

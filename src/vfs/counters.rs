@@ -1,0 +1,153 @@
+//! Which files decide a queue of each kind, and what values they can hold.
+
+use std::ffi::OsString;
+
+use crate::units::{Index, QpNum};
+use crate::watch::order::Extent;
+use crate::watch::sample::{Counters, Fault, Field, Reading};
+
+/// A send of four blocks can be posted with one credit left.
+const OVERDRAFT: u16 = 3;
+/// What a DCI shows until it is made.
+const UNMADE: QpNum = QpNum(0xff_ffff);
+const UD_CLOSED: u32 = 1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// `hw_ci` exists only in builds with assertions. A DCI signals every send.
+    Mlx5 {
+        hw_ci: bool,
+        dci: bool,
+    },
+    Verbs,
+    Ud,
+}
+
+impl Kind {
+    /// No file names the transport, so the files' names do.
+    pub fn of(files: &[OsString], dci: bool) -> Option<Self> {
+        let has = |names: &[&str]| files.iter().any(|file| names.iter().any(|name| file == name));
+        match () {
+            // Any of these, so that a queue which lacks one is not taken for a verbs queue.
+            _ if has(&["prev_sw_pi", "sig_pi", "sw_pi", "bb_max", "hw_ci"]) || dci && has(&["qp_num"]) => {
+                Some(Self::Mlx5 { hw_ci: has(&["hw_ci"]), dci })
+            }
+            _ if has(&["tx"]) => Some(Self::Ud),
+            _ if has(&["qp_num", "available", "unsignaled"]) => Some(Self::Verbs),
+            _ => None,
+        }
+    }
+}
+
+/// A file's value, as the bits that UCX holds in memory.
+pub fn parse(field: Field, content: &[u8]) -> Result<u32, Fault> {
+    let junk = Fault::Junk(field);
+    let text = str::from_utf8(content).map_err(|_| junk)?;
+    let Some(line) = text.strip_suffix('\n') else {
+        let begun = text.len() < 12 && text.bytes().all(|byte| byte.is_ascii_hexdigit() || b"x-".contains(&byte));
+        return Err(if begun { Fault::Cut(field) } else { junk });
+    };
+    let line = line.strip_suffix('\r').unwrap_or(line);
+    match field {
+        _ if line.starts_with('+') => None,
+        Field::QpNum | Field::Flags => line.parse().ok().map(|QpNum(bits)| bits),
+        Field::Available => line.parse::<i16>().ok().map(|value| value.cast_unsigned().into()),
+        _ => line.parse::<u16>().ok().map(u32::from),
+    }
+    .ok_or(junk)
+}
+
+/// What does not change while a queue lives.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Constants {
+    pub bb_max: Option<u16>,
+    pub number: Option<QpNum>,
+}
+
+/// Reads as little as `extent` allows. `get` gives one value, from a file or from memory.
+/// The number comes back only if it was read now.
+pub fn read<E: From<Fault>>(
+    kind: Kind,
+    extent: Extent,
+    known: &mut Constants,
+    get: &mut impl FnMut(Field) -> Result<u32, E>,
+) -> Result<(Reading, Option<QpNum>), E> {
+    if extent == Extent::Whole {
+        known.bb_max = None;
+    }
+    if matches!(kind, Kind::Mlx5 { dci: true, .. }) && known.number.is_none() && QpNum(get(Field::QpNum)?) == UNMADE {
+        return Ok((Reading::Dormant, None));
+    }
+    let mut half = |field| get(field).map(|bits| bits as u16);
+    let reading = match kind {
+        Kind::Mlx5 { hw_ci, dci } => mlx5(hw_ci, dci, extent, known, &mut half)?,
+        Kind::Verbs => verbs(&mut half)?,
+        Kind::Ud => return Ok((ud(extent, &mut half)?, None)),
+    };
+    // An idle queue that has changed may be a new one at the old address.
+    let woken =
+        matches!((extent, reading), (Extent::Since { settled: true, .. }, Reading::Counters(Counters::Mlx5 { .. })));
+    if extent != Extent::Whole && !woken {
+        return Ok((reading, None));
+    }
+    // Last, so that a new queue's counters are never taken for the old one's recovery.
+    known.number = Some(QpNum(get(Field::QpNum)?)).filter(|number| *number != UNMADE);
+    Ok(known.number.map_or((Reading::Dormant, None), |number| (reading, Some(number))))
+}
+
+fn mlx5<E: From<Fault>>(
+    hw_ci: bool,
+    dci: bool,
+    extent: Extent,
+    known: &mut Constants,
+    get: &mut impl FnMut(Field) -> Result<u16, E>,
+) -> Result<Reading, E> {
+    let pi = Index(get(Field::PrevSwPi)?);
+    if extent == (Extent::Since { pi, settled: true }) {
+        return Ok(Reading::Unmoved);
+    }
+    let bb_max = known.bb_max.map_or_else(|| get(Field::BbMax), Ok)?;
+    if !(1..=i16::MAX.cast_unsigned()).contains(&bb_max) {
+        return Err(Fault::Impossible.into());
+    }
+    known.bb_max = Some(bb_max);
+    let capacity = bb_max + OVERDRAFT;
+    if matches!(extent, Extent::Since { pi: before, .. } if pi.past(before) > capacity) {
+        return Ok(Reading::Counters(Counters::Posting { pi, capacity }));
+    }
+    let outstanding =
+        if hw_ci { pi.past(Index(get(Field::HwCi)?)) } else { bb_max.wrapping_sub(get(Field::Available)?) };
+    let unsignalled = if outstanding > 0 && !dci { Some(get(Field::Unsignaled)?) } else { None };
+    let signalled = if unsignalled > Some(0) { Some(Index(get(Field::SigPi)?)) } else { None };
+    let again = if outstanding > 0 { Index(get(Field::PrevSwPi)?) } else { pi };
+    match () {
+        _ if again != pi => Ok(Reading::Counters(Counters::Posting { pi: again, capacity })),
+        _ if outstanding > capacity => Err(Fault::Impossible.into()),
+        _ => Ok(Reading::Counters(Counters::Mlx5 { pi, outstanding, unsignalled, signalled })),
+    }
+}
+
+fn verbs<E: From<Fault>>(get: &mut impl FnMut(Field) -> Result<u16, E>) -> Result<Reading, E> {
+    let available = get(Field::Available)?.cast_signed();
+    if available < -OVERDRAFT.cast_signed() {
+        return Err(Fault::Impossible.into());
+    }
+    Ok(Reading::Counters(Counters::Verbs { available, unsignalled: get(Field::Unsignaled)? }))
+}
+
+fn ud<E: From<Fault>>(extent: Extent, get: &mut impl FnMut(Field) -> Result<u16, E>) -> Result<Reading, E> {
+    if let Extent::Since { pi, settled: true } = extent
+        && Index(get(Field::Psn)?).back(1) == pi
+    {
+        return Ok(Reading::Unmoved);
+    }
+    if u32::from(get(Field::Flags)?) & UD_CLOSED != 0 {
+        return Ok(Reading::Dormant);
+    }
+    // In this order, an acknowledgement cannot overtake the packet that it is for.
+    let (acked, psn) = (Index(get(Field::AckedPsn)?), Index(get(Field::Psn)?));
+    if psn.back(1).past(acked) > i16::MAX.cast_unsigned() {
+        return Err(Fault::Impossible.into());
+    }
+    Ok(Reading::Counters(Counters::Ud { psn, acked }))
+}

@@ -1,0 +1,79 @@
+//! A tree in the file system: a FUSE mount, or a plain directory.
+
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{Dir, Mode, OFlags, open};
+use rustix::io::Errno;
+
+use super::listing::MOST_QUEUES;
+use super::tree::Tree;
+
+/// Holds nothing open between calls, so that it never keeps a mount busy.
+pub struct Files {
+    root: PathBuf,
+    /// Without `O_DIRECT`, FUSE cuts a value that has just grown to its old length.
+    direct: bool,
+}
+
+impl Files {
+    pub fn new(root: PathBuf, mounted: bool) -> Self {
+        Self { root, direct: mounted }
+    }
+}
+
+/// No link is followed, and a FIFO in a plain directory does not hold the reader.
+const READING: OFlags = OFlags::NOFOLLOW.union(OFlags::NONBLOCK).union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
+
+impl Tree for Files {
+    /// By name alone: UCX gives no entry's type, and asking for it would cost a request each.
+    fn list(&mut self, dir: &Path) -> io::Result<Vec<OsString>> {
+        let mut names = Vec::new();
+        for entry in Dir::new(open(self.root.join(dir), READING | OFlags::DIRECTORY, Mode::empty())?)? {
+            match entry?.file_name().to_bytes() {
+                b"." | b".." => {}
+                _ if names.len() == MOST_QUEUES => return Err(Errno::FBIG.into()),
+                name => names.push(OsStr::from_bytes(name).to_owned()),
+            }
+        }
+        Ok(names)
+    }
+
+    fn read(&mut self, file: &Path, into: &mut [u8]) -> io::Result<usize> {
+        let flags = if self.direct { READING | OFlags::DIRECT } else { READING };
+        match open(self.root.join(file), flags, Mode::empty()).and_then(|file| rustix::io::read(file, &mut *into)) {
+            Err(Errno::INVAL) if self.direct => {
+                self.direct = false;
+                self.read(file, into)
+            }
+            read => Ok(read?),
+        }
+    }
+
+    fn link(&mut self, link: &Path) -> io::Result<PathBuf> {
+        std::fs::read_link(self.root.join(link))
+    }
+
+    fn grandchildren(&mut self, dir: &Path) -> io::Result<Vec<PathBuf>> {
+        let top = self.root.join(dir);
+        let mut found = Vec::new();
+        for entry in
+            walkdir::WalkDir::new(&top).follow_root_links(false).min_depth(2).max_depth(2).into_iter().take(MOST_QUEUES)
+        {
+            let entry = entry?;
+            if entry.file_type().is_dir() {
+                found.extend(entry.path().strip_prefix(&top).map(Path::to_owned));
+            }
+        }
+        Ok(found)
+    }
+
+    fn ping(&mut self) -> io::Result<()> {
+        match rustix::fs::statfs(&self.root) {
+            Ok(_) | Err(Errno::NOSYS) => Ok(()),
+            Err(error) => Err(error.into()),
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! Finding the send queues in a tree, in every layout from UCX 1.12 on.
+
+use std::collections::HashSet;
+use std::ffi::OsStr;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use rustix::io::Errno;
+
+use super::tree::Tree;
+use crate::watch::evidence::Name;
+use crate::watch::sample::Fault;
+
+pub const MOST_QUEUES: usize = 1 << 18;
+const MOST_IFACES: usize = 4096;
+
+/// One interface's queues, sorted. One that is known to be unreadable comes with the reason.
+pub struct Listed {
+    pub dir: String,
+    pub queues: Vec<(Name, Option<Fault>)>,
+}
+
+#[derive(Default)]
+pub struct Lister {
+    workers: HashSet<String>,
+}
+
+/// The fault of one queue, unless the error is the whole tree's.
+pub fn fault_of(error: io::Error) -> io::Result<Fault> {
+    match Errno::from_io_error(&error) {
+        Some(Errno::NOTCONN | Errno::CONNABORTED) | None => Err(error),
+        Some(Errno::NOENT | Errno::STALE) => Ok(Fault::Vanished),
+        Some(errno) => Ok(Fault::Os(errno.raw_os_error() as u16)),
+    }
+}
+
+impl Lister {
+    /// Also says whether a worker has gone since the last listing.
+    pub fn list(&mut self, tree: &mut dyn Tree) -> io::Result<(Vec<Listed>, bool)> {
+        let names = match tree.list(Path::new("uct/worker")) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => match tree.list(Path::new(""))?.is_empty() {
+                true => return Err(error),
+                false => Vec::new(),
+            },
+            names => names?,
+        };
+        let present: HashSet<_> = names.iter().map(|name| text(name).0).collect();
+        let churning = !self.workers.is_subset(&present);
+        let known = std::mem::replace(&mut self.workers, present);
+        let mut found = Vec::new();
+        let mut queues = 0;
+        for name in &names {
+            let (name, bad) = text(name);
+            // Reading a worker as it is destroyed can crash its process, and short-lived ones are next.
+            if churning && !known.contains(&name) {
+                continue;
+            }
+            let dir = format!("uct/worker/{name}");
+            let ifaces =
+                match bad.map_or_else(|| attempt(tree.list(&Path::new(&dir).join("iface"))), |bad| Ok(Err(bad)))? {
+                    Ok(ifaces) => ifaces,
+                    Err(Fault::Vanished) => continue,
+                    Err(fault) => {
+                        found.push(Listed { dir, queues: vec![(Name::Other("".into()), Some(fault))] });
+                        continue;
+                    }
+                };
+            for (name, bad) in ifaces.iter().map(|name| text(name)) {
+                let iface = list_iface(tree, format!("{dir}/iface/{name}"), bad)?;
+                queues += iface.queues.len();
+                found.push(iface);
+                if queues > MOST_QUEUES || found.len() > MOST_IFACES {
+                    return Err(io::Error::other(format!(
+                        "its tree is beyond the limit of {MOST_QUEUES} queues on {MOST_IFACES} interfaces"
+                    )));
+                }
+            }
+        }
+        found.retain(|iface| !iface.queues.is_empty());
+        found.sort_by(|a, b| a.dir.cmp(&b.dir));
+        Ok((found, churning))
+    }
+}
+
+fn attempt<T>(outcome: io::Result<T>) -> io::Result<Result<T, Fault>> {
+    outcome.map(Ok).or_else(|error| fault_of(error).map(Err))
+}
+
+fn list_iface(tree: &mut dyn Tree, dir: String, bad: Option<Fault>) -> io::Result<Listed> {
+    let path = Path::new(&dir);
+    let mut queues = Vec::new();
+    let mut add = |below: &str, names: Result<Vec<std::ffi::OsString>, Fault>| match names {
+        Ok(names) => queues.extend(names.iter().map(|name| queue_name(below, name))),
+        Err(Fault::Vanished) => {}
+        Err(fault) => queues.push((Name::Other(below.into()), Some(fault))),
+    };
+    // Only a listing of the interface itself makes UCX show its new endpoints.
+    match bad.map_or_else(|| attempt(tree.list(path)), |bad| Ok(Err(bad)))? {
+        Err(fault) => add("", Err(fault)),
+        Ok(entries) => {
+            let has = |name| entries.iter().any(|entry| entry == name);
+            if has("ep") {
+                add("ep", attempt(tree.list(&path.join("ep")))?);
+            }
+            // From 1.19 the pools hold settings, and links to only some of the DCIs.
+            if has("dci") {
+                add("dci", attempt(tree.list(&path.join("dci")))?);
+            } else if has("dci_pool") {
+                let dcis = tree.grandchildren(&path.join("dci_pool"));
+                add("dci_pool", attempt(dcis.map(|dcis| dcis.into_iter().map(Into::into).collect()))?);
+            }
+        }
+    }
+    queues.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+    queues.dedup_by(|a, b| a.0 == b.0);
+    Ok(Listed { dir, queues })
+}
+
+fn queue_name(below: &str, name: &OsStr) -> (Name, Option<Fault>) {
+    // Only where the address prints back as the very same name.
+    let digits = name.to_str().and_then(|name| name.strip_prefix("0x")).filter(|digits| {
+        below == "ep"
+            && !digits.starts_with('0')
+            && digits.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'))
+    });
+    match digits.and_then(|digits| u64::from_str_radix(digits, 16).ok()) {
+        Some(address) => (Name::Endpoint(address), None),
+        None => {
+            let (name, bad) = text(name);
+            (Name::Other(format!("{below}/{name}").into()), bad)
+        }
+    }
+}
+
+fn text(name: &OsStr) -> (String, Option<Fault>) {
+    name.to_str().map_or_else(
+        || (name.as_bytes().escape_ascii().to_string(), Some(Fault::BadName)),
+        |name| (name.to_owned(), None),
+    )
+}
+
+/// The device that an interface is on.
+pub fn device(tree: &mut dyn Tree, iface: &str) -> Option<String> {
+    let target = tree.link(&Path::new(iface).join("memory_domain")).ok()?;
+    let name = target.file_name()?.to_str()?;
+    // A device that is opened twice has the second one's address added.
+    Some(name.rsplit_once("_0x").map_or(name, |(device, _)| device).chars().take(64).collect())
+}

@@ -1,0 +1,99 @@
+//! Copying endpoints out of a process, which neither wakes it nor runs any of its code.
+
+use std::io::IoSliceMut;
+use std::ops::Range;
+
+use nix::errno::Errno;
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+
+use super::layout::WINDOW;
+use crate::units::Pid;
+
+/// The kernel's limit on the ranges of one call.
+const RANGES_A_CALL: usize = 1024;
+const BYTES_A_CALL: usize = 128 << 10;
+/// Copying this much between two endpoints costs less than a range of its own. No page fits in it.
+const BRIDGED_GAP: usize = 1024;
+const SMALLEST_PAGE: usize = 4096;
+
+fn copy(pid: Pid, ranges: &[RemoteIoVec], into: &mut [u8]) -> Result<usize, Errno> {
+    process_vm_readv(nix::unistd::Pid::from_raw(pid.0 as i32), &mut [IoSliceMut::new(into)], ranges)
+}
+
+/// The start of one endpoint, as far as it is mapped.
+pub fn window(pid: Pid, address: u64) -> Result<Vec<u8>, Errno> {
+    let base = address as usize;
+    let near = (SMALLEST_PAGE - base % SMALLEST_PAGE).min(WINDOW);
+    let mut bytes = vec![0; WINDOW];
+    let ranges = [RemoteIoVec { base, len: near }, RemoteIoVec { base: base.wrapping_add(near), len: WINDOW - near }];
+    let length = copy(pid, &ranges, &mut bytes)?;
+    bytes.truncate(length);
+    Ok(bytes)
+}
+
+/// Calls `each` with the tag and the `span` of every endpoint that is mapped. Addresses come in rising order.
+pub fn sweep(
+    pid: Pid,
+    endpoints: &[(usize, u64)],
+    span: Range<usize>,
+    mut each: impl FnMut(usize, &[u8]),
+) -> Result<(), Errno> {
+    let length = span.len();
+    let most = endpoints.len().min(RANGES_A_CALL);
+    let (mut ranges, mut places, mut bytes) =
+        (Vec::<RemoteIoVec>::with_capacity(most), Vec::with_capacity(most), Vec::new());
+    let mut rest = endpoints;
+    while !rest.is_empty() {
+        ranges.clear();
+        places.clear();
+        let mut total = 0;
+        for &(_, address) in rest {
+            let base = (address as usize).saturating_add(span.start);
+            match ranges.last_mut().and_then(|last| Some((base.checked_sub(last.base)?, last))) {
+                _ if total >= BYTES_A_CALL => break,
+                Some((offset, last)) if offset <= last.len + BRIDGED_GAP => {
+                    total += offset + length - last.len;
+                    last.len = offset + length;
+                }
+                _ if places.len() >= RANGES_A_CALL => break,
+                _ => {
+                    ranges.push(RemoteIoVec { base, len: length });
+                    total += length;
+                }
+            }
+            places.push(total - length);
+        }
+        bytes.resize(total, 0);
+        let copied = match copy(pid, &ranges, &mut bytes) {
+            Err(Errno::EFAULT) => 0,
+            copied => copied?,
+        };
+        let whole = places.partition_point(|place| place + length <= copied);
+        rest.iter()
+            .zip(&places[..whole])
+            .for_each(|(endpoint, &place)| each(endpoint.0, &bytes[place..place + length]));
+        // The copy stops at the first byte that is not mapped, so go on behind that endpoint.
+        rest = &rest[places.len().min(whole + 1)..];
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn endpoints_near_and_far_are_copied_and_unmapped_ones_skipped() {
+        let heap: Vec<u8> = (0..4_000_000_u32).map(|at| (at % 251) as u8).collect();
+        let offsets: Vec<usize> = (0..3000).map(|at| at * 1300 + at % 2 * 1200).collect();
+        let mapped = offsets.iter().map(|&offset| (offset, heap.as_ptr() as u64 + offset as u64));
+        let endpoints: Vec<_> = [(0, 4096)].into_iter().chain(mapped).chain([(0, u64::MAX)]).collect();
+        let mut seen = Vec::new();
+        sweep(Pid(std::process::id()), &endpoints, 10..150, |offset, bytes| {
+            assert_eq!(bytes, &heap[offset + 10..offset + 150]);
+            seen.push(offset);
+        })
+        .unwrap();
+        assert_eq!(seen, offsets);
+    }
+}

@@ -1,0 +1,169 @@
+//! The report on the node: its parts, and the findings that set its status.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::Watch;
+use super::describe::Tally;
+use super::evidence::ProcId;
+use crate::report::text::count;
+use crate::report::{self, Finding, Qp, QpState, Report, SCHEMA, Scope, Status, Visibility};
+use crate::units::{Span, Time};
+
+/// Where a listing of QPs goes on.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cursor(ProcId, usize);
+
+fn finding(status: Status, blind: bool, text: String, remedy: &str) -> Finding {
+    Finding { status, blind, text, remedy: Some(remedy.to_owned()).filter(|remedy| !remedy.is_empty()) }
+}
+
+impl Watch {
+    /// The report, with `qps` left empty: `qps` gives them a page at a time.
+    pub fn overview(&self, now: Time, scope: &Scope) -> Report {
+        let context = &self.context;
+        let (ports, port_findings) = context.ports.report(now, &context.rules.ports);
+        let mut report = Report {
+            schema: SCHEMA,
+            host: context.rules.host.clone(),
+            time: context.timestamp(now),
+            complete: true,
+            jobs: self.jobs.report(context, now).filter(|job| scope.covers(&job.owner)).collect(),
+            ports,
+            ..Report::default()
+        };
+        let mut total = Tally::default();
+        let (mut in_error, mut unread) = (0, 0);
+        for process in self.processes.values().filter(|process| scope.covers(&process.facts.owner)) {
+            let tally = process.tally();
+            total += tally;
+            in_error += process.kernel.all().filter(|shown| shown.error_told).count() as u64;
+            unread += u64::from(process.is_observed() && process.answered.is_none() && process.trouble.is_none());
+            report.processes.push(process.summarize(&tally, now));
+        }
+        report.processes.sort_by_key(|process| process.pid);
+        report.counts = total.counts;
+
+        let mut findings = queue_findings(&total);
+        if in_error > 0 {
+            let text = format!("{} in the error state", count(in_error, "QP"));
+            findings.push(finding(Status::Warning, false, text, "see the job's output, and `rdma res show qp`"));
+        }
+        findings.extend(port_findings);
+        findings.extend(report.jobs.iter().filter(|job| job.quiet).map(|job| {
+            let (name, waited) =
+                (job.owner.name().unwrap_or_default(), Span(Duration::from_secs_f64(job.quiet_s.unwrap_or(0.0))));
+            finding(
+                Status::Warning,
+                false,
+                format!("job {name} has only waited for {waited}"),
+                "`qpwatch job ID` looks at all its nodes",
+            )
+        }));
+        findings.extend(self.visibility_findings(&report.processes));
+        match &self.blind_spots {
+            Some(blind_spots) => findings.extend(blind_spots.iter().filter(|_| scope.uid.is_none()).cloned()),
+            None => findings.push(finding(Status::Unknown, true, "the node has not been searched yet".into(), "")),
+        }
+        if scope.uid.is_some() && self.blind_spots.as_ref().is_some_and(|blind_spots| !blind_spots.is_empty()) {
+            // Their text can name other users' processes.
+            findings.push(finding(
+                Status::Unknown,
+                true,
+                "part of the node could not be searched".into(),
+                "root's report has the details",
+            ));
+        }
+        if unread > 0 {
+            findings.push(finding(Status::Unknown, true, format!("{} not read yet", count(unread, "process")), ""));
+        }
+        if let Some(job) = scope.job.as_ref().filter(|_| report.processes.is_empty()) {
+            findings.push(finding(
+                Status::Unknown,
+                true,
+                format!("job {job} has no UCX or RDMA process here"),
+                "check the id, and the job's nodes",
+            ));
+        }
+        findings.into_iter().for_each(|finding| report.add(finding));
+        report
+    }
+
+    fn visibility_findings(&self, processes: &[report::Process]) -> Vec<Finding> {
+        let mut groups: BTreeMap<Visibility, Vec<&report::Process>> = BTreeMap::new();
+        processes.iter().for_each(|process| groups.entry(process.visibility).or_default().push(process));
+        let findings = groups.into_iter().filter_map(|(visibility, group)| {
+            let (status, what, remedy) = match visibility {
+                Visibility::Observed | Visibility::Stale => return None,
+                Visibility::Unresponsive => {
+                    (Status::Unknown, "unresponsive", "a stopped process is watched again once it continues")
+                }
+                Visibility::Denied => (Status::Unknown, "denied", "run as root, or as the user who owns the tree"),
+                Visibility::NoVfs => (
+                    Status::Unknown,
+                    "with UCX and no VFS",
+                    "start the job under `qpwatch run`, or see `qpwatch doctor`",
+                ),
+                Visibility::NoUcx => (Status::Ok, "with RDMA and no UCX", ""),
+                Visibility::OptedOut => (Status::Ok, "opted out", ""),
+            };
+            let status = if self.context.rules.watch.accept.contains(&visibility) { Status::Ok } else { status };
+            let pids: Vec<_> = group.iter().take(3).map(|process| process.pid.to_string()).collect();
+            let more = if group.len() > pids.len() { ", ..." } else { "" };
+            Some(finding(
+                status,
+                true,
+                format!("{} {what} (pid {}{more})", count(group.len() as u64, "process"), pids.join(", ")),
+                remedy,
+            ))
+        });
+        findings.collect()
+    }
+
+    /// Up to `limit` QPs from `from` on, and where to go on if there are more.
+    pub fn qps(&self, _now: Time, scope: &Scope, all: bool, from: Cursor, limit: usize) -> (Vec<Qp>, Option<Cursor>) {
+        let mut page = Vec::new();
+        for (&id, process) in self.processes.range(from.0..).filter(|(_, process)| scope.covers(&process.facts.owner)) {
+            let observed = process.is_observed();
+            for (at, queue) in process.queues.iter().enumerate().skip(if id == from.0 { from.1 } else { 0 }) {
+                let state = process.state_of(queue, observed);
+                if state.is_some_and(|state| all || !matches!(state, QpState::Idle | QpState::Active)) {
+                    if page.len() == limit {
+                        return (page, Some(Cursor(id, at)));
+                    }
+                    page.push(process.describe(queue));
+                }
+            }
+        }
+        (page, None)
+    }
+
+    /// The whole report at once.
+    pub fn report(&self, now: Time, scope: &Scope, all: bool) -> Report {
+        Report { qps: self.qps(now, scope, all, Cursor::default(), usize::MAX).0, ..self.overview(now, scope) }
+    }
+}
+
+fn queue_findings(total: &Tally) -> Vec<Finding> {
+    let fault = total.first_fault.map(|fault| format!("unreadable ({fault})")).unwrap_or_default();
+    let kinds = [
+        (total.counts.stuck, Status::Critical, false, "stuck", ""),
+        (
+            total.unconfirmed,
+            Status::Warning,
+            true,
+            "stalled, but unconfirmed",
+            "`qpwatch doctor` says whether perf events are allowed",
+        ),
+        (total.long_unpolled, Status::Warning, false, "unpolled for longer than the site allows", ""),
+        (total.unreadable, Status::Unknown, true, fault.as_str(), "each QP's `reason` names the file"),
+        (total.unexamined, Status::Unknown, true, "not read yet", "wait, or raise `[watch] cpu_budget`"),
+        (total.undecided, Status::Ok, true, "undecidable or just closed", ""),
+    ];
+    let present = kinds.into_iter().filter(|kind| kind.0 > 0);
+    present
+        .map(|(number, status, blind, what, remedy)| {
+            finding(status, blind, format!("{} {what}", count(number, "QP")), remedy)
+        })
+        .collect()
+}

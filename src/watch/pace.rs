@@ -1,0 +1,183 @@
+//! The CPU budget: what each process's reads cost, and so how often they can be made.
+
+use std::time::Duration;
+
+use super::Context;
+use super::evidence::Look;
+use super::order::Cost;
+use super::process::Process;
+use crate::units::Time;
+
+/// How the budget is divided. The rest pays for the core, discovery and the ports.
+const FOR_SWEEPS: f64 = 0.56;
+const FOR_LISTINGS: f64 = 0.12;
+/// File reads get the sweeps' part too, where memory cannot be read.
+const FOR_FILES: f64 = 0.06;
+pub const FOR_ACTIVITY: f64 = 0.05;
+
+/// What it costs to pass an order and its answer between processes.
+const ROUND_TRIP: f64 = 40e-6;
+/// Unspent budget is kept for this long, so that a new process is examined at once.
+const SAVINGS: f64 = 30.0;
+const LONGEST_BACK_OFF: Duration = Duration::from_secs(16);
+
+/// Seconds of CPU, earned at a steady rate.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Account {
+    pub balance: f64,
+    updated: Option<Time>,
+}
+
+impl Account {
+    pub fn earn(&mut self, now: Time, rate: f64) {
+        let seconds = self.updated.replace(now).map_or(SAVINGS, |then| (now - then).as_secs_f64());
+        // A burst leaves a debt, which must not starve the routine for long.
+        self.balance = (self.balance + seconds * rate).clamp(-rate * SAVINGS / 10.0, rate * SAVINGS);
+    }
+}
+
+/// A running mean of seconds that one dear reading cannot throw far.
+#[derive(Clone, Copy, Debug)]
+pub struct Mean(pub f64);
+
+impl Mean {
+    pub fn take(&mut self, seconds: f64) {
+        self.0 += (seconds.min(4.0 * self.0) - self.0) / 3.0;
+        self.0 = self.0.max(1e-6);
+    }
+}
+
+/// The plan's notes on one process.
+#[derive(Clone, Debug)]
+pub struct Pace {
+    /// An order is under way, and nothing more may be sent.
+    pub busy: bool,
+    /// The last routine look, which takes in all queues in their turn.
+    pub routine: Option<Time>,
+    pub ordered: Option<Time>,
+    pub listed: Option<Time>,
+    /// The pause between listings of a process whose directories are vanishing.
+    pub back_off: Duration,
+    pub vanished: Option<Time>,
+    /// Queues that have to be read through their files.
+    pub through_files: usize,
+    pub unexamined: usize,
+    /// When a stall next needs a sample. Recomputed when `stale`.
+    pub urgent: Option<Time>,
+    pub stale: bool,
+    /// The time between routine looks, at the last plan.
+    pub period: Duration,
+    pub files: Account,
+    pub sweep_cost: Mean,
+    pub listing_cost: Mean,
+    pub queue_cost: Mean,
+    pub activity_busy: bool,
+    pub kernel_asked: Option<Time>,
+}
+
+impl Default for Pace {
+    fn default() -> Self {
+        Self {
+            busy: false,
+            routine: None,
+            ordered: None,
+            listed: None,
+            back_off: Duration::ZERO,
+            vanished: None,
+            through_files: 0,
+            unexamined: 0,
+            urgent: None,
+            stale: false,
+            period: Duration::ZERO,
+            files: Account::default(),
+            sweep_cost: Mean(200e-6),
+            listing_cost: Mean(600e-6),
+            queue_cost: Mean(100e-6),
+            activity_busy: false,
+            kernel_asked: None,
+        }
+    }
+}
+
+/// The plan's notes on one queue.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct QueueNotes {
+    /// The last sweep read it from memory.
+    pub swept: bool,
+    /// It has outlived a change of the listing, so it is less likely to be torn down under a read.
+    pub established: bool,
+    /// Short reads since the last whole one.
+    pub shortcuts: u8,
+    pub files_read: Time,
+}
+
+impl Pace {
+    /// For a tree that is reached in a new way.
+    pub fn restarted(&self) -> Self {
+        Self { busy: self.busy, activity_busy: self.activity_busy, ..Self::default() }
+    }
+
+    /// `share` is this process's part of the budget, in cores.
+    pub fn look_period(&self, share: f64, interval: Duration, direct: bool) -> Duration {
+        let part = if direct { FOR_SWEEPS } else { FOR_FILES };
+        interval.max(period(self.sweep_cost.0 + ROUND_TRIP, share * part))
+    }
+
+    pub fn listing_period(&self, share: f64, interval: Duration) -> Duration {
+        (2 * interval).max(self.back_off).max(period(self.listing_cost.0, share * FOR_LISTINGS))
+    }
+
+    /// The rate at which file reads are paid for, given the part of the queues that needs them.
+    pub fn files_rate(share: f64, part: f64) -> f64 {
+        share * (FOR_FILES + (FOR_SWEEPS + FOR_LISTINGS / 2.0) * part)
+    }
+
+    pub fn charge(&mut self, look: &Look, cost: Cost) {
+        let reads = look.samples.iter().filter(|sample| sample.method == crate::report::Method::Vfs).count();
+        if look.listed {
+            self.listing_cost.take(cost.listing.as_secs_f64());
+        } else {
+            self.sweep_cost.take(cost.sweep.as_secs_f64());
+        }
+        if reads > 0 {
+            self.queue_cost.take(cost.files.as_secs_f64() / reads as f64);
+        }
+        self.files.balance -= cost.files.as_secs_f64();
+    }
+}
+
+fn period(cost: f64, rate: f64) -> Duration {
+    Duration::from_secs_f64((cost / rate).clamp(0.0, 3600.0))
+}
+
+impl Process {
+    /// Notes which queues a look reached, and backs off if any had `vanished`.
+    pub fn note_look(&mut self, look: &Look, vanished: bool, context: &Context) {
+        if look.swept {
+            self.queues.iter_mut().for_each(|queue| queue.notes.swept = false);
+        }
+        for sample in &look.samples {
+            let Some(queue) = self.queues.get_mut(sample.queue as usize) else { continue };
+            match sample.method {
+                crate::report::Method::Direct => queue.notes.swept = true,
+                crate::report::Method::Vfs => queue.notes.files_read = context.now,
+            }
+        }
+        let pace = &mut self.pace;
+        (pace.through_files, pace.unexamined) = self.queues.iter().fold((0, 0), |(files, unexamined), queue| {
+            (
+                files + usize::from(!queue.notes.swept),
+                unexamined + usize::from(queue.condition == super::queue::Condition::Unexamined),
+            )
+        });
+        if look.listed {
+            pace.listed = Some(context.now);
+            pace.back_off = match vanished {
+                true => (2 * pace.back_off).max(4 * context.interval()).min(LONGEST_BACK_OFF),
+                false => pace.back_off / 2,
+            };
+        } else if vanished {
+            pace.vanished = Some(context.now);
+        }
+    }
+}

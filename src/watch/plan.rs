@@ -1,0 +1,259 @@
+//! Which queues of a process to read next: suspects, then those last active, then all in turn.
+
+use std::cmp::Reverse;
+use std::time::Duration;
+
+use super::Context;
+use super::evidence::Trouble;
+use super::order::{Extent, LookOrder};
+use super::pace::Pace;
+use super::process::Process;
+use super::queue::{Condition, Queue};
+use super::rules::Owed;
+use super::sample::{Counters, Fault};
+use super::stall::{Stall, Standing, Told};
+use crate::units::Time;
+
+/// Queues in one order, which keeps an answer quick.
+const LARGEST_ORDER: usize = 256;
+/// Stalls of a process that are followed whatever the budget says.
+const ALWAYS_FOLLOWED: usize = 8;
+/// A producer index that goes exactly round, or a reused address, hides behind at most this many short reads.
+const SHORTCUTS: u8 = 24;
+/// How often memory is checked against the files, at most.
+const CROSS_CHECK: Duration = Duration::from_secs(5);
+const RETRY_REFUSED: Duration = Duration::from_secs(10);
+
+impl Process {
+    fn is_readable(&self) -> bool {
+        self.source().is_some() && !self.cannot_answer() && self.trouble != Some(Trouble::Disconnected)
+    }
+
+    /// The order that is due now, or else when one will be. `share` is its part of the budget.
+    pub fn next_look(&mut self, share: f64, context: &Context) -> Result<LookOrder, Option<Time>> {
+        if self.pace.busy || !self.is_readable() {
+            return Err(None);
+        }
+        if std::mem::take(&mut self.pace.stale) {
+            self.pace.urgent =
+                self.stalls().filter_map(|(queue, stall)| self.needs_sample_at(queue, stall, context)).min();
+        }
+        let mostly_direct = context.rules.watch.direct && 2 * self.pace.through_files <= self.queues.len();
+        self.pace.period = match self.trouble {
+            Some(Trouble::Refused(_)) => RETRY_REFUSED,
+            _ => self.pace.look_period(share, context.interval(), mostly_direct),
+        };
+        let routine = self.pace.routine.map_or(context.now, |last| context.on_beat(last + self.pace.period));
+        let affordable = context.is_check() || self.pace.files.balance > 0.0;
+        let catch_up =
+            (self.pace.unexamined > 0 && affordable && self.pace.vanished <= self.pace.listed).then_some(context.now);
+        let rested = self.pace.ordered.map(|time| time + context.shortest_gap());
+        let pressing =
+            catch_up.or(self.pace.urgent.max(self.pace.urgent.and(rested))).filter(|_| self.trouble.is_none());
+        let due = pressing.map_or(routine, |pressing| pressing.min(routine));
+        if due > context.now {
+            return Err(Some(due));
+        }
+        let order = self.compose(routine <= context.now, share, context);
+        if routine <= context.now {
+            self.pace.routine = Some(context.now);
+        }
+        (self.pace.busy, self.pace.ordered) = (true, Some(context.now));
+        Ok(order)
+    }
+
+    /// When a stall must be read again, ahead of its turn, to be decided on time.
+    fn needs_sample_at(&self, queue: &Queue, stall: &Stall, context: &Context) -> Option<Time> {
+        if stall.doubted > 0 {
+            return (stall.told == Told::Stuck || stall.is_worth_a_trace())
+                .then_some(queue.seen)
+                .filter(|_| stall.held < queue.seen);
+        }
+        if !self.is_undecided(queue, stall) || matches!(queue.condition, Condition::Failed(_)) {
+            return None;
+        }
+        let left = context.stuck_after().saturating_sub(stall.counted());
+        match stall.standing {
+            Standing::Pending if !context.is_check() => None,
+            _ => Some(queue.seen + left / stall.samples_missing().max(1)),
+        }
+    }
+
+    /// Whether more samples can change what is said of it.
+    pub fn is_undecided(&self, queue: &Queue, stall: &Stall) -> bool {
+        let open = match (stall.told, stall.standing) {
+            (Told::Stuck, _)
+            | (_, Standing::Unpolled)
+            | (Told::Unconfirmed, Standing::Pending | Standing::Unconfirmed(_)) => false,
+            _ => true,
+        };
+        open && self.owes(queue) == Some(Owed::Yes)
+    }
+
+    pub fn owes(&self, queue: &Queue) -> Option<Owed> {
+        queue.ruling(&self.iface_of(queue).length).map(|ruling| ruling.0)
+    }
+
+    fn compose(&mut self, routine: bool, share: f64, context: &Context) -> LookOrder {
+        let (now, pace) = (context.now, &self.pace);
+        // A stall that ends may have been closed, which only the tree shows.
+        let ending = self
+            .stalls()
+            .any(|(queue, stall)| stall.doubted > 0 && self.needs_sample_at(queue, stall, context).is_some());
+        // After a queue has vanished under a read, nothing is read in its turn until a new listing.
+        let paused = pace.vanished > pace.listed;
+        let listing_due = match pace.vanished.filter(|_| paused) {
+            Some(vanished) => Some(vanished + 2 * context.interval()),
+            None => pace.listed.map(|time| context.on_beat(time + pace.listing_period(share, context.interval()))),
+        };
+        let list = routine && Some(now) >= listing_due || ending && pace.back_off.is_zero();
+
+        let mut reads = self.pressing_reads(routine, context);
+        let part = self.pace.through_files as f64 / self.queues.len().max(1) as f64;
+        self.pace.files.earn(now, Pace::files_rate(share, part));
+        if (routine || self.pace.unexamined > 0) && (list || !paused) {
+            // A process that looks hung has no work to disturb.
+            let hung = self.stalls().any(|(_, stall)| stall.told == Told::Stuck)
+                && self.traffic.is_none_or(|time| now - time >= context.stuck_after());
+            let afforded = if context.is_check() { f64::MAX } else { self.pace.files.balance / self.pace.queue_cost.0 };
+            let turns = self.reads_in_turn(routine, list, hung, afforded as usize, context);
+            let pressing = reads.len();
+            for at in turns {
+                if !reads[..pressing].iter().any(|read| read.0 == at) {
+                    reads.push((at, self.extent(at)));
+                }
+            }
+        }
+        LookOrder {
+            list,
+            direct: context.rules.watch.direct,
+            sweep: routine || !self.stalled.is_empty(),
+            gauges: self.gauges(list),
+            reads,
+        }
+    }
+
+    /// The stalls that need their files read, whatever the budget says.
+    fn pressing_reads(&self, routine: bool, context: &Context) -> Vec<(u32, Extent)> {
+        let any_stuck = self.stalls().any(|(_, stall)| stall.told >= Told::Unconfirmed);
+        let mut pressing: Vec<_> = self
+            .stalled
+            .iter()
+            .filter_map(|&at| {
+                let queue = &self.queues[at as usize];
+                let stall = queue.stall.as_deref()?;
+                let ripe = stall.counted() + (context.now - stall.held) >= context.stuck_after();
+                let heard = stall.standing != Standing::Pending;
+                let urgency = match self.is_undecided(queue, stall) {
+                    _ if stall.doubted > 0 && (!queue.notes.swept || stall.is_worth_a_trace()) => 0,
+                    true if !queue.notes.swept => u8::from(!ripe),
+                    true if heard && ripe => 0,
+                    // Once early on, for its number and to know that it is no freed endpoint.
+                    true if heard && stall.confirmed.is_none() && stall.is_worth_a_trace() => 1,
+                    false
+                        if routine
+                            && stall.told == Told::Stuck
+                            && (!queue.notes.swept || context.now - queue.notes.files_read >= CROSS_CHECK) =>
+                    {
+                        2
+                    }
+                    _ => return None,
+                };
+                Some((urgency, if urgency == 2 { queue.notes.files_read } else { stall.since }, at))
+            })
+            .collect();
+        pressing.sort_unstable();
+        let burst = if any_stuck || context.is_check() {
+            pressing.partition_point(|read| read.0 == 0).min(LARGEST_ORDER)
+        } else {
+            0
+        };
+        let followed = if pressing.first().is_some_and(|read| read.0 == 2) { 1 } else { ALWAYS_FOLLOWED };
+        pressing.into_iter().take(burst.max(followed)).map(|read| (read.2, Extent::Whole)).collect()
+    }
+
+    /// The queues whose files have gone unread for longest, weighted by how likely they are to matter.
+    fn reads_in_turn(&self, routine: bool, listing: bool, hung: bool, afforded: usize, context: &Context) -> Vec<u32> {
+        if afforded == 0 && !hung {
+            return Vec::new();
+        }
+        let wary = !self.pace.back_off.is_zero() && !listing;
+        let mut cross_check = None::<(Time, u32)>;
+        let mut newest_check = Time::default();
+        let mut turns = Vec::new();
+        for (at, queue) in (0..).zip(&self.queues) {
+            let age = context.now - queue.notes.files_read;
+            let waits = || {
+                self.owes(queue) == Some(Owed::Yes)
+                    && queue.stall.as_ref().is_none_or(|stall| self.is_undecided(queue, stall))
+            };
+            let weight = match queue.condition {
+                Condition::Unexamined => 1 << 30,
+                Condition::Failed(Fault::Vanished | Fault::BadName) => continue,
+                _ if queue.notes.swept && queue.number.is_none() && queue.last.is_some_and(|last| !last.is_ud()) => {
+                    1 << 10
+                }
+                _ if !routine => continue,
+                _ if queue.notes.swept => {
+                    newest_check = newest_check.max(queue.notes.files_read);
+                    if cross_check.is_none_or(|oldest| queue.notes.files_read < oldest.0)
+                        && (!wary || queue.notes.established)
+                    {
+                        cross_check = Some((queue.notes.files_read, at));
+                    }
+                    continue;
+                }
+                Condition::Slipped => 1 << 10,
+                _ if !queue.moving && waits() => 1 << 10,
+                _ if wary && !queue.notes.established && !queue.moving => continue,
+                _ if queue.moving => 3,
+                _ if context.is_check() && age < context.stuck_after() / 4 => continue,
+                _ => 1,
+            };
+            turns.push((Reverse(weight * (1 + age.as_millis() as u64).min(1 << 30)), at, weight > 1));
+        }
+        let wanted =
+            if hung { afforded.max(turns.iter().filter(|turn| turn.2).count()) } else { afforded }.min(LARGEST_ORDER);
+        if wanted < turns.len() {
+            turns.select_nth_unstable(wanted);
+            turns.truncate(wanted);
+        }
+        turns.sort_unstable();
+        let cross_check = cross_check
+            .filter(|_| turns.len() < wanted && context.now - newest_check >= CROSS_CHECK.min(5 * context.interval()));
+        turns.into_iter().map(|turn| turn.1).chain(cross_check.map(|oldest| oldest.1)).collect()
+    }
+
+    /// The fewest files that can decide a queue.
+    fn extent(&mut self, at: u32) -> Extent {
+        let settled = self.owes(&self.queues[at as usize]) == Some(Owed::No);
+        let queue = &mut self.queues[at as usize];
+        // Staggered, so that the whole reads of a process do not all fall in one round.
+        let whole = queue.notes.shortcuts >= SHORTCUTS + (at % u32::from(SHORTCUTS)) as u8;
+        let whole = whole || queue.notes.swept || queue.stall.is_some() || queue.condition != Condition::Readable;
+        queue.notes.shortcuts = if whole { 0 } else { queue.notes.shortcuts + 1 };
+        match queue.last.and_then(Counters::pi) {
+            _ if whole => Extent::Whole,
+            Some(pi) => Extent::Since { pi, settled },
+            None => Extent::Counters,
+        }
+    }
+
+    /// The verbs interfaces whose queue length `cq_available` might settle now.
+    fn gauges(&self, listing: bool) -> Vec<u32> {
+        let wanted = (0..).zip(&self.ifaces).filter(|(_, iface)| {
+            let queues = &self.queues[iface.queues.clone()];
+            let suspect = |queue: &Queue| {
+                queue
+                    .stall
+                    .as_ref()
+                    .is_some_and(|stall| stall.standing != Standing::Pending && self.is_undecided(queue, stall))
+            };
+            let open = iface.length.is_default().map_or(true, |default| !default && listing);
+            iface.verbs
+                && queues.iter().all(|queue| !queue.moving && queue.last.is_some())
+                && (open || queues.iter().any(suspect))
+        });
+        wanted.map(|(at, _)| at).collect()
+    }
+}

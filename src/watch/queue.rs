@@ -1,0 +1,222 @@
+//! The state machine of one QP.
+
+use std::time::Duration;
+
+use super::evidence::Name;
+use super::keepalive::Keepalives;
+use super::length::QueueLength;
+use super::rules::{self, Owed, Step};
+use super::sample::{Counters, Fault, Reading, Sample};
+use super::stall::{Stall, Standing, Told};
+use crate::report::{Method, QpState};
+use crate::units::{Index, QpNum, Time};
+
+#[derive(Debug)]
+pub struct Queue {
+    pub name: Name,
+    /// Position of its interface.
+    pub iface: u32,
+    /// With the pid, this makes its id.
+    pub serial: u64,
+    pub number: Option<QpNum>,
+    /// The latest counters, and when they were last seen to hold.
+    pub last: Option<Counters>,
+    pub seen: Time,
+    pub method: Method,
+    pub initial_ci: Option<Index>,
+    pub condition: Condition,
+    /// The last two readings were the same.
+    pub still: bool,
+    /// It completed something between the last two readings, or a moment before.
+    pub moving: bool,
+    progressed: Option<Time>,
+    keepalives: Keepalives,
+    /// Kept from the second reading that shows it waiting.
+    pub stall: Option<Box<Stall>>,
+    pub notes: super::pace::QueueNotes,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Condition {
+    Unexamined,
+    Readable,
+    /// One failed read after good ones, which a value that is being written can cause.
+    Slipped,
+    Failed(Fault),
+    Dormant,
+}
+
+/// What one sample showed.
+#[derive(Debug, Default)]
+pub struct Outcome {
+    pub completed: bool,
+    /// It completed or posted something.
+    moved: bool,
+    /// Sends that were not keepalives.
+    pub traffic: bool,
+    /// A stall that ended because the queue moved.
+    pub recovered: Option<Box<Stall>>,
+}
+
+impl Queue {
+    pub fn new(name: Name, iface: u32, serial: u64) -> Self {
+        Self {
+            name,
+            iface,
+            serial,
+            number: None,
+            last: None,
+            seen: Time::default(),
+            method: Method::Vfs,
+            initial_ci: None,
+            condition: Condition::Unexamined,
+            still: false,
+            moving: false,
+            progressed: None,
+            keepalives: Keepalives::default(),
+            stall: None,
+            notes: Default::default(),
+        }
+    }
+
+    /// Whether the sample shows that this QP is no more. Freed memory cannot be trusted to say so.
+    pub fn is_ended_by(&self, sample: &Sample) -> bool {
+        let renumbered = self.number.zip(sample.number).is_some_and(|(known, read)| known != read);
+        let closed = matches!(sample.reading, Reading::Dormant | Reading::Failed(Fault::Vanished));
+        (renumbered || closed && self.last.is_some()) && (sample.method == Method::Vfs || self.stall.is_none())
+    }
+
+    /// `grace` is how long after a completion the queue still counts as active.
+    pub fn take(&mut self, now: Time, sample: &Sample, length: &QueueLength, grace: Duration) -> Outcome {
+        self.number = self.number.or(sample.number);
+        let counters = match (sample.reading, self.last) {
+            (Reading::Counters(counters), _) | (Reading::Unmoved, Some(counters)) => counters,
+            (Reading::Unmoved, None) => return Outcome::default(),
+            (Reading::Dormant, _) => return self.miss(now, Condition::Dormant),
+            (Reading::Failed(_), _) if self.condition == Condition::Readable => {
+                return self.miss(now, Condition::Slipped);
+            }
+            (Reading::Failed(fault), _) => return self.miss(now, Condition::Failed(fault)),
+        };
+        let outcome =
+            self.last.map(|last| self.advance(now, last, counters, sample.method, length)).unwrap_or_default();
+        if outcome.moved {
+            self.progressed = Some(now);
+        }
+        self.moving = self.progressed.is_some_and(|time| now - time < grace || time == now);
+        self.initial_ci = self.initial_ci.or(counters.ci());
+        (self.last, self.seen, self.method, self.condition) = (Some(counters), now, sample.method, Condition::Readable);
+        outcome
+    }
+
+    fn miss(&mut self, now: Time, condition: Condition) -> Outcome {
+        // On verbs, a value that changed under the reader may be the only sign of a busy queue.
+        if self.last.is_some_and(Counters::is_verbs) && self.told() != Told::Stuck {
+            self.stall = None;
+        }
+        (self.seen, self.condition, self.still) = (now, condition, false);
+        Outcome::default()
+    }
+
+    fn advance(
+        &mut self,
+        now: Time,
+        last: Counters,
+        counters: Counters,
+        method: Method,
+        length: &QueueLength,
+    ) -> Outcome {
+        self.still = last == counters && (self.still || now > self.seen);
+        let traffic = self.keepalives.are_exceeded(rules::posts(last, counters).into(), self.seen, now);
+        let owed = rules::owed(counters, length).0;
+        let Some(stall) = &mut self.stall else {
+            let step = rules::step(last, counters);
+            let waited = || self.condition == Condition::Readable && may_stall(last, rules::owed(last, length).0);
+            if step == Step::Still && now > self.seen && may_stall(counters, owed) && waited() {
+                let mut stall = Stall::begin(self.seen, self.method, last, self.progressed.is_none());
+                stall.hold(now, method, counters);
+                self.stall = Some(Box::new(stall));
+            }
+            let completed = step == Step::Completed;
+            return Outcome {
+                completed,
+                moved: completed || step == Step::Posted && traffic,
+                traffic,
+                recovered: None,
+            };
+        };
+        let step = rules::step(stall.counters, counters);
+        // A saturated verbs stream keeps returning to the same numbers, so any change clears a suspect.
+        // An old suspect gets one more look, which shows whether it was closed instead.
+        let verbs_suspect = counters.is_verbs() && stall.told != Told::Stuck;
+        let ended = match step {
+            _ if verbs_suspect && stall.doubted > 0 => true,
+            Step::Still if owed != Owed::No => {
+                stall.hold(now, method, counters);
+                false
+            }
+            Step::Posted if !counters.is_verbs() => false,
+            _ if verbs_suspect && !stall.is_worth_a_trace() => true,
+            Step::Posted if owed != Owed::No && stall.told == Told::Stuck => {
+                stall.hold(now, method, counters);
+                false
+            }
+            // One sample can be torn.
+            _ => stall.doubt(),
+        };
+        Outcome {
+            completed: ended && step == Step::Completed,
+            moved: ended,
+            traffic,
+            recovered: self.stall.take_if(|_| ended),
+        }
+    }
+
+    /// Other evidence has shown that the queue moves, although its counters look the same.
+    pub fn acquit(&mut self, now: Time) -> Option<Box<Stall>> {
+        (self.progressed, self.moving, self.still, self.seen) = (Some(now), true, false, now);
+        self.stall.take()
+    }
+
+    /// Whether it gives counters and has never been seen to move.
+    pub fn is_unproven(&self) -> bool {
+        self.progressed.is_none() && self.condition == Condition::Readable
+    }
+
+    pub fn told(&self) -> Told {
+        self.stall.as_ref().map_or(Told::Nothing, |stall| stall.told)
+    }
+
+    /// A queue that owed a completion still does until its consumer index moves.
+    pub fn ruling(&self, length: &QueueLength) -> Option<rules::Ruling> {
+        let ruling = rules::owed(self.last?, length);
+        match &self.stall {
+            Some(stall) if ruling.0 != Owed::Yes && (stall.doubted > 0 || !stall.counters.is_verbs()) => {
+                Some(rules::owed(if stall.counters.is_verbs() { stall.counters } else { stall.first }, length))
+            }
+            _ => Some(ruling),
+        }
+    }
+
+    /// `None` for what is not a live queue.
+    pub fn state(&self, length: &QueueLength) -> Option<QpState> {
+        let standing = self.stall.as_ref().map(|stall| stall.standing);
+        Some(match (self.condition, self.ruling(length).map(|ruling| ruling.0)) {
+            _ if self.told() == Told::Stuck => QpState::Stuck,
+            (Condition::Dormant, _) => return None,
+            (Condition::Failed(_), _) | (_, None) => QpState::Unknown,
+            (_, Some(Owed::Yes)) if standing == Some(Standing::Unpolled) => QpState::Unpolled,
+            _ if self.moving || matches!(self.last, Some(Counters::Posting { .. })) && standing.is_none() => {
+                QpState::Active
+            }
+            (_, Some(Owed::Yes)) => QpState::Suspect,
+            (_, Some(Owed::No)) => QpState::Idle,
+            (_, Some(Owed::Undecidable)) => QpState::Unknown,
+        })
+    }
+}
+
+/// On verbs the clock also runs while the queue's length is unknown, as that may be learned later.
+fn may_stall(counters: Counters, owed: Owed) -> bool {
+    owed == Owed::Yes || owed == Owed::Undecidable && counters.is_verbs()
+}

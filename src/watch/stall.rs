@@ -1,0 +1,138 @@
+//! A queue that waits for a completion: for how long, on what evidence, and what has been said of it.
+
+use std::time::Duration;
+
+use super::sample::Counters;
+use crate::report::{Cause, Method};
+use crate::units::Time;
+
+/// A 16-bit index repeats by chance in one pair of samples in 65,536.
+const SAMPLES_WITH_AN_INDEX: u32 = 3;
+/// Verbs has no index, and a healthy stream can show a stall's numbers again and again.
+const SAMPLES_ON_VERBS: u32 = 12;
+const LONGEST_TRAIL: usize = 6;
+
+#[derive(Debug)]
+pub struct Stall {
+    pub since: Time,
+    pub first: Counters,
+    /// The latest counters that agreed, and when they were read.
+    pub counters: Counters,
+    pub held: Time,
+    pub samples: u32,
+    /// Samples that disagreed.
+    pub doubted: u8,
+    /// When the VFS last showed it. Memory alone may be a freed endpoint's.
+    pub confirmed: Option<Time>,
+    /// Time in which the process was shown not to poll, or did not run.
+    pub excused: Duration,
+    /// The queue was never seen to move.
+    pub from_the_start: bool,
+    pub standing: Standing,
+    pub cause: Cause,
+    pub told: Told,
+    /// The first sample and the latest few.
+    pub trail: Vec<(Time, Method, Counters)>,
+}
+
+/// Whether the wait is the network's doing, as far as the process, its port and the kernel show.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Standing {
+    /// The process's activity has not been taken yet.
+    Pending,
+    Unpolled,
+    Unconfirmed(Doubt),
+    Confirmed(Ground),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Doubt {
+    ActivityUnknown,
+    OtherWorkerPolled,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Ground {
+    NoUcxMapped,
+    QpError,
+    LinkDown,
+    WorkerAdvances,
+    Polls,
+    PortRetries,
+}
+
+/// The gravest event that this stall has raised.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Told {
+    Nothing,
+    Unpolled,
+    Unconfirmed,
+    Stuck,
+}
+
+impl Stall {
+    pub fn begin(since: Time, method: Method, first: Counters, from_the_start: bool) -> Self {
+        Self {
+            since,
+            first,
+            counters: first,
+            held: since,
+            samples: 1,
+            doubted: 0,
+            confirmed: None,
+            excused: Duration::ZERO,
+            from_the_start,
+            standing: Standing::Pending,
+            cause: Cause::Unknown,
+            told: Told::Nothing,
+            trail: vec![(since, method, first)],
+        }
+    }
+
+    /// Takes a sample that shows no completion.
+    pub fn hold(&mut self, now: Time, method: Method, counters: Counters) {
+        self.samples = self.samples.saturating_add((now > self.held).into());
+        // A verbs stream passes through the same numbers, so there a doubt outlives the next sample.
+        if !counters.is_verbs() || self.samples.is_multiple_of(SAMPLES_ON_VERBS) {
+            self.doubted = 0;
+        }
+        (self.counters, self.held) = (counters, now);
+        if method == Method::Vfs {
+            self.confirmed = Some(now);
+        }
+        if self.trail.len() == LONGEST_TRAIL {
+            self.trail.remove(1);
+        }
+        self.trail.push((now, method, counters));
+    }
+
+    /// Takes a sample that disagrees, and says whether that ends the stall.
+    pub fn doubt(&mut self) -> bool {
+        self.doubted += 1;
+        self.doubted > 1
+    }
+
+    pub fn samples_missing(&self) -> u32 {
+        (if self.counters.is_verbs() { SAMPLES_ON_VERBS } else { SAMPLES_WITH_AN_INDEX }).saturating_sub(self.samples)
+    }
+
+    /// How long it is known to have waited.
+    pub fn age(&self) -> Duration {
+        self.held - self.since
+    }
+
+    /// The part of that time which counts toward `stuck`.
+    pub fn counted(&self) -> Duration {
+        self.age().saturating_sub(self.excused)
+    }
+
+    pub fn excuse(&mut self, from: Time, until: Time) {
+        self.excused += until - from.max(self.since);
+    }
+
+    /// Whether it has been suspect for long enough that its end is worth an event.
+    pub fn is_worth_a_trace(&self) -> bool {
+        self.told == Told::Unconfirmed
+            || self.standing != Standing::Unpolled && self.counted() >= Duration::from_secs(2)
+    }
+}
