@@ -145,7 +145,7 @@ fn a_child_of_fork_and_the_program_after_exec_get_a_bridge_of_their_own() {
     let user = User::new();
     let mut run = user.run();
     run.args(user.loading(Ucx::Debian, "worker wait exec"))
-        .args(user.loading(Ucx::Conda, "thread wait detach worker wait"));
+        .args(user.loading(Ucx::Conda, "thread wait detach worker thread wait"));
     let mut loader = Loader::start(&mut run);
     let parent = loader.pid;
     let mut before = Client::owner(parent);
