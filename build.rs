@@ -9,11 +9,15 @@ fn main() {
     // A new compiler's new warning should fail the tests, not someone's installation.
     let strict = std::env::var_os("PROFILE").is_some_and(|profile| profile == "debug");
     build.std("gnu11").opt_level(2).debug(false).pic(true).warnings(true).extra_warnings(true);
-    let mut compiler = build.warnings_into_errors(strict).get_compiler().to_command();
-    compiler.args(["-shared", "-fvisibility=hidden", "-fno-lto", "-s", "-o"]).arg(&library);
-    compiler.args(["bridge/start.c", "bridge/serve.c", "bridge/tree.c"]);
-    // Before glibc 2.34 the functions are in these two, so they are named even where they are empty.
-    compiler.args(["-Wl,-z,now,-z,nodelete,--no-as-needed", "-l:libdl.so.2", "-l:libpthread.so.0"]);
-    let status = compiler.status().unwrap_or_else(|error| panic!("cannot run the C compiler: {compiler:?}: {error}"));
-    assert!(status.success(), "the bridge did not compile: {compiler:?}");
+    let compiler = build.warnings_into_errors(strict).get_compiler();
+    let link_with = |libraries: [&str; 2]| {
+        let mut command = compiler.to_command();
+        command.args(["-shared", "-fvisibility=hidden", "-fno-lto", "-s", "-o"]).arg(&library);
+        command.args(["bridge/start.c", "bridge/serve.c", "bridge/tree.c", "-Wl,-z,now,-z,nodelete,--no-as-needed"]);
+        command.args(libraries).status().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}")).success()
+    };
+    // A container's glibc from before 2.34 has its functions in these two, and a newer one links
+    // them only by their full names. Zig, which builds the packages, knows only the short ones.
+    let built = link_with(["-l:libdl.so.2", "-l:libpthread.so.0"]) || link_with(["-ldl", "-lpthread"]);
+    assert!(built, "the bridge did not compile");
 }
