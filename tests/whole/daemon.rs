@@ -17,8 +17,9 @@ pub fn sh(script: &str) {
     assert!(Command::new("sh").args(["-ec", script]).status().unwrap().success(), "{script}");
 }
 
-fn watch(node: &Node) -> Daemon {
-    Setup::new().watch(node.parent()).start()
+/// Without the usual CPU budget, within which a debug build needs minutes for a thousand QPs.
+pub fn watch(node: &Node) -> Daemon {
+    Setup::new().watch(node.parent()).config("watch.cpu_budget = 100").start()
 }
 
 fn of_kind(daemon: &Daemon, kind: &str) -> Vec<Value> {

@@ -118,7 +118,7 @@ fn oversized_silent_and_numerous_clients_do_not_lock_root_out() {
 #[test]
 fn a_follower_that_does_not_read_holds_up_nobody_and_misses_nothing() {
     let node = Node::start("--mode plain --qps 500");
-    let daemon = Setup::new().watch(node.parent()).start();
+    let daemon = crate::daemon::watch(&node);
     let follower = send_as(0, &daemon, "{\"op\": \"events\", \"follow\": true}\n");
     follower.shutdown(Shutdown::Write).unwrap();
     node.tell("stall all");
