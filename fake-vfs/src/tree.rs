@@ -51,6 +51,7 @@ pub struct Tree {
     pub qps: BTreeMap<usize, Qp>,
     ifaces: Vec<Iface>,
     next_qp: usize,
+    rank: usize,
     opaque_names: bool,
     burst: u16,
     rng: Rng,
@@ -64,6 +65,7 @@ impl Tree {
             qps: BTreeMap::new(),
             ifaces: Vec::new(),
             next_qp: 0,
+            rank,
             opaque_names: scenario.opaque_names,
             // An interface's QPs share about 4,096 CQ credits.
             burst: (2000 / scenario.qps.max(1)).clamp(3, 100) as u16,
@@ -121,7 +123,8 @@ impl Tree {
         let path = match *transport {
             Transport::DcMlx5 if self.ucx.minor >= 19 => format!("{path}/dci/{made}"),
             Transport::DcMlx5 => format!("{path}/dci_pool/0/{made}"),
-            // Still mapped, and still nothing to do with the counters: the harder case for a reader of memory.
+            _ if self.opaque_names && self.rank % 2 == 1 => format!("{path}/ep/{:#x}", 0x100 + *made),
+            // Mapped, and nothing to do with the counters: the harder case for a reader of memory.
             _ if self.opaque_names => format!("{path}/ep/{:#x}", Box::leak(Box::new([0u64; 128])).as_ptr().addr()),
             _ => format!("{path}/ep/{:#x}", endpoint.address()),
         };

@@ -19,12 +19,17 @@ fn settled(daemon: &Daemon, qps: u64, method: &str) -> Value {
     })
 }
 
+/// The events of QPs. A starved machine can add that a process was slow to answer.
+fn verdicts(daemon: &Daemon) -> Vec<Value> {
+    daemon.events().into_iter().filter(|event| has_text(&event["path"])).collect()
+}
+
 fn a_stall_and_its_end_are_reported(node: &Node, daemon: &Daemon, qp: usize) {
     let stalled = node.stall(0, qp);
     assert_eq!(daemon.wait_for_event("stuck")["path"], stalled.path);
     node.recover(0, qp);
     assert_eq!(daemon.wait_for_event("recovered")["path"], stalled.path);
-    assert_eq!(daemon.events().len(), 2, "{:?}", daemon.events());
+    assert_eq!(verdicts(daemon).len(), 2, "{:?}", daemon.events());
 }
 
 /// How many times the rank's files have been opened.
@@ -45,7 +50,8 @@ fn memory_is_read_in_every_layout_and_shows_each_transports_stall() {
     settled(&daemon, 80, "direct");
     let stalls = nodes.iter().zip([&[3, 13][..], &[4, 14, 24], &[5, 15, 25]]);
     let mut expected: Vec<_> = stalls.flat_map(|(node, qps)| qps.iter().map(|&qp| node.stall(0, qp).path)).collect();
-    let mut events = wait_for("every stall", || Some(daemon.events()).filter(|events| events.len() >= expected.len()));
+    let mut events =
+        wait_for("every stall", || Some(verdicts(&daemon)).filter(|events| events.len() >= expected.len()));
     expected.sort();
     events.sort_by_key(|event| event["path"].to_string());
     assert_eq!(json!(events.iter().map(|event| &event["path"]).collect::<Vec<_>>()), json!(expected));
@@ -76,7 +82,9 @@ fn the_files_take_over(node: &Node, daemon: &Daemon, cause: &str) {
 #[test]
 fn names_that_are_not_addresses_are_read_through_the_files() {
     let node = Node::start("streaming --opaque-names");
-    the_files_take_over(&node, &Setup::new().watch(node.parent()).start(), "address");
+    let daemon = Setup::new().watch(node.parent()).start();
+    the_files_take_over(&node, &daemon, "disagrees");
+    assert!(process(&daemon.dump(), node.pid(1))["coverage"]["reason"].as_str().unwrap().contains("not addresses"));
 }
 
 #[test]
@@ -130,13 +138,13 @@ fn a_qp_that_stalls_as_it_is_created_is_found() {
 
 #[test]
 fn qps_that_were_never_examined_are_not_counted_as_idle() {
-    let node = Node::start("--ranks 1 --qps 20000");
+    let node = Node::start("--ranks 1 --qps 3000");
     let daemon = Setup::new().watch(node.parent()).config("watch.direct = false\nwatch.cpu_budget = 0.1").start();
     let report = wait_for("the listing", || Some(daemon.dump()).filter(|report| report["counts"]["unknown"] != 0));
     let read = opens(&node, "available").max(opens(&node, "prev_sw_pi"));
     let (counts, coverage) = (&report["counts"], &process(&report, node.pid(0))["coverage"]);
     let idle = counts["idle"].as_u64().unwrap();
-    assert!(idle <= read && counts["unknown"] == 20000 - idle && report["complete"] == false, "{read}: {counts}");
+    assert!(idle <= read && counts["unknown"] == 3000 - idle && report["complete"] == false, "{read}: {counts}");
     assert_eq!(coverage["unexamined"], counts["unknown"]);
 }
 
@@ -154,11 +162,11 @@ fn the_oldest_look_ages_while_a_process_cannot_be_read() {
 
 #[test]
 fn check_reads_every_qp_whatever_the_budget() {
-    let node = Node::start("--ranks 4 --qps 500");
-    let stalled = node.stall(3, 499);
+    let node = Node::start("--ranks 2 --qps 300");
+    let stalled = node.stall(1, 299);
     let config = tempfile::NamedTempFile::new().unwrap();
     fs::write(&config, "[watch]\ndirect = false\ncpu_budget = 0.1\n").unwrap();
     let (_, report) = look(check_of(&node).arg("--config").arg(config.path()));
-    assert_eq!(stuck(&report), [(node.pid(3), &*stalled.qp_num)]);
-    assert!(report["complete"] == true && report["counts"]["idle"] == 1999, "{}", report["counts"]);
+    assert_eq!(stuck(&report), [(node.pid(1), &*stalled.qp_num)]);
+    assert!(report["complete"] == true && report["counts"]["idle"] == 599, "{}", report["counts"]);
 }

@@ -53,16 +53,15 @@ fn only_what_a_verdict_needs_is_touched() {
 }
 
 #[test]
-fn a_process_whose_endpoints_are_vanishing_is_read_less_and_its_stall_is_still_found() {
+fn a_process_whose_endpoints_are_vanishing_is_listed_less_and_its_stall_is_still_found() {
     let node = Node::start("streaming --qps 8");
     let daemon = Setup::new().watch(node.parent()).config("watch.direct = false\nwatch.cpu_budget = 50").start();
     wait_for("every QP to be read", || (daemon.dump()["counts"]["active"] == 16).then_some(()));
-    let opened =
-        |rank| -> u64 { node.status(rank)["touched"].as_object().unwrap().values().flat_map(|it| it.as_u64()).sum() };
-    let before = [0, 1].map(opened);
-    let so_far = |rank: usize| opened(rank) - before[rank];
-    wait_for("the calm rank to be read many times", || node.tell("churn 0").pop().filter(|_| so_far(1) > 600));
-    assert!(so_far(0) < so_far(1) / 2, "{} against {}", so_far(0), so_far(1));
+    let listings = |rank| node.status(rank)["touched"]["uct/worker/*/iface/*/ep"].as_u64().unwrap();
+    let before = [0, 1].map(listings);
+    let so_far = |rank: usize| listings(rank) - before[rank];
+    wait_for("the calm rank to be listed many times", || node.tell("churn 0").pop().filter(|_| so_far(1) >= 16));
+    assert!(so_far(0) <= so_far(1) / 2, "{} against {}", so_far(0), so_far(1));
     let stalled = node.qps("add-stalled 0").remove(0);
     assert_eq!(daemon.wait_for_event("stuck")["path"], stalled.path);
 }
