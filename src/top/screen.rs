@@ -167,20 +167,7 @@ fn page_text(state: &State) -> Option<String> {
 }
 
 fn page(frame: &mut Frame, area: Rect, state: &mut State, text: &str) {
-    let mut lines = Vec::new();
-    for whole in text.lines().map(plain) {
-        let mut rest = whole.as_ref();
-        loop {
-            let fit = fitting(rest, usize::from(area.width).max(2));
-            let gap = rest[..fit].rfind(' ').filter(|_| fit < rest.len());
-            let (now, later) = rest.split_at(gap.map_or(fit, |gap| gap + 1));
-            lines.push(Line::from(now.to_owned()));
-            rest = later;
-            if rest.is_empty() || now.is_empty() {
-                break;
-            }
-        }
-    }
+    let mut lines: Vec<_> = text.lines().flat_map(|line| wrap(&plain(line), area.width.into())).collect();
     let [top, rest] = Layout::vertical([Constraint::Length(1), Constraint::Fill(1)]).areas(area);
     state.stride = rest.height.into();
     state.scroll = state.scroll.min(lines.len().saturating_sub(state.stride));
@@ -188,4 +175,21 @@ fn page(frame: &mut Frame, area: Rect, state: &mut State, text: &str) {
     let title = format!("━ Lines {} to {last} of {} {}", state.scroll + 1, lines.len(), "━".repeat(area.width.into()));
     frame.render_widget(Line::from(title).cyan(), top);
     frame.render_widget(Paragraph::new(lines.split_off(state.scroll)), rest);
+}
+
+/// Breaks a line at spaces. What follows a label and a gap goes on under itself.
+fn wrap(mut text: &str, width: usize) -> Vec<Line<'static>> {
+    let value = text.split_once("  ").map_or(text, |(_, value)| value.trim_start());
+    let hanging = Some(text.len() - value.len()).filter(|indent| *indent < width / 4).unwrap_or(0);
+    let (mut lines, mut indent) = (Vec::new(), 0);
+    loop {
+        let fit = fitting(text, (width - indent).max(2));
+        let gap = text[..fit].rfind(' ').filter(|gap| fit < text.len() && *gap > hanging);
+        let (now, later) = text.split_at(gap.map_or(fit, |gap| gap + 1));
+        lines.push(Line::from(" ".repeat(indent) + now));
+        if later.is_empty() || now.is_empty() {
+            return lines;
+        }
+        (text, indent) = (later, hanging);
+    }
 }

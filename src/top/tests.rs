@@ -116,6 +116,14 @@ fn text_from_users_cannot_steer_the_terminal() {
     }
 }
 
+#[test]
+fn a_long_line_of_an_explanation_goes_on_under_its_value() {
+    let mut state = showing(example::report());
+    after(&mut state, &[Char('e')]);
+    state.take_explanation(Ok(format!("Rule  {}end", "word ".repeat(14) + "overflowing ")));
+    assert!(after(&mut state, &[]).contains("word\n      overflowing end\n"));
+}
+
 proptest! {
     #![proptest_config(ProptestConfig {
         cases: 48, rng_seed: proptest::test_runner::RngSeed::Fixed(1), failure_persistence: None, ..<_>::default()
