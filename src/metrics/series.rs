@@ -83,7 +83,7 @@ fn ports(page: &mut Page, ports: &[Port]) {
         let grown = port.growth.iter().filter(|(_, growth)| **growth > 0);
         grown.map(move |(counter, growth)| (with(&labels, "counter", counter), *growth as f64))
     });
-    page.counters("port_counter_growth", "Growth of error, retransmission and congestion counters", growth);
+    page.counters("port_growth", "Growth of error, retransmission and congestion counters", growth);
 }
 
 fn events(page: &mut Page, tally: &Tally) {

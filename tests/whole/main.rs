@@ -17,6 +17,7 @@ mod probe;
 mod real_ucx;
 mod recording;
 mod scale;
+mod schema;
 mod shared_node;
 mod simulator;
 mod slurm;
