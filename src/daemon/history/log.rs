@@ -129,7 +129,9 @@ impl Log {
             self.shown = self.end;
         }
         while self.unsaved > if self.failing { UNSAVED_WHILE_FAILING } else { UNSAVED } {
-            let Some(oldest) = self.segments.iter().position(|segment| !segment.unsaved.is_empty()) else { return };
+            // The last segment stays, as the next lines are placed after it.
+            let mut closed = self.segments.iter().take(self.segments.len() - 1);
+            let Some(oldest) = closed.position(|segment| !segment.unsaved.is_empty()) else { return };
             self.unsaved -= self.segments[oldest].unsaved_length();
             self.segments[oldest].unsaved.clear();
             if self.segments[oldest].saved == 0 {

@@ -114,3 +114,14 @@ fn a_clock_that_was_set_back_overwrites_no_earlier_file() {
     log.adopt(&[(7, 10), (9, 20)]);
     assert_eq!((log.start(), log.next_to_save().unwrap().file), (-30, 10));
 }
+
+#[test]
+fn lines_larger_than_the_room_in_memory_are_kept_until_others_follow() {
+    let mut model = Model { log: Log::new(256 << 20), ..Model::default() };
+    model.log.set_failing(true);
+    model.append(33 << 20);
+    assert!(model.read());
+    model.append(10);
+    assert!(model.read());
+    assert_eq!((model.missed, model.log.unsaved), (0, 10));
+}
