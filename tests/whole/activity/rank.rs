@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::LazyLock;
 
+pub const JOB: &str = "9912";
+
 const PROGRAMS: [(&str, &str, &[&str]); 3] = [
     ("rank", include_str!("../../data/activity/rank.c"), &["-O1", "-pthread", "-lucp", "-ldl"]),
     ("standin", include_str!("../../data/activity/standin.c"), &["-O0", "-pthread", "-shared", "-fPIC"]),
@@ -53,9 +55,9 @@ impl Rank {
         Self::start(command.arg(library).args(behaviours.split(' ')))
     }
 
-    /// Returns once the command has printed a line.
+    /// Runs the command as a rank of the job, and returns once it has printed a line.
     pub fn start(command: &mut Command) -> Self {
-        let mut rank = Self(command.stdout(Stdio::piped()).spawn().unwrap());
+        let mut rank = Self(command.env("SLURM_JOB_ID", JOB).stdout(Stdio::piped()).spawn().unwrap());
         let mut line = String::new();
         BufReader::new(rank.0.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
         assert!(!line.is_empty(), "{command:?} did not start");
