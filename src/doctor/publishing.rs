@@ -66,7 +66,7 @@ fn server(facts: &Facts) -> Check {
                 if *uid == facts.uid { "ucx_vfs start".into() } else { format!("systemctl start ucx-vfs@{uid}") };
             let remedy = match facts.program("ucx_vfs") {
                 None if facts.willing.is_empty() => RUN.into(),
-                _ => format!("`{start}`; or {RUN}"),
+                _ => format!("`{start}` before the job starts; or {RUN}"),
             };
             return Check::blind(NAME, format!("ucx_vfs is not running for uid {}", list(&unserved)), remedy);
         }
@@ -74,7 +74,7 @@ fn server(facts: &Facts) -> Check {
             return Check::blind(
                 NAME,
                 "ucx_vfs runs, but not every process has reached it",
-                "start it from the job's own UCX, with the job's group, /tmp and UCX_VFS_SOCK_PATH",
+                "start it before the job, from the job's own UCX, with the job's group, /tmp and UCX_VFS_SOCK_PATH",
             );
         }
         None => {}

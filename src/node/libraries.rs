@@ -122,11 +122,6 @@ fn code_range(line: &[u8]) -> Option<(Range<u64>, Library)> {
     Some((range, Library::at(fields.nth(4).unwrap_or_default().trim())))
 }
 
-/// Whether the process has UCX mapped, under whatever file name.
-pub fn runs_ucx(pid: Pid) -> std::io::Result<bool> {
-    Ok(CodeMap::read(pid)?.has(Library::is_ucx))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -41,23 +41,10 @@ impl PortReading {
 
     /// Whether it is up, or shows by its counters that it has been since boot.
     pub fn was_up(&self) -> bool {
-        let grew = |role| self.total(role).is_some_and(|total| total > 0);
-        self.is_up() == Some(true) || [Role::Drops, Role::Sent, Role::Received].into_iter().any(grew)
-    }
-
-    fn total(&self, role: Role) -> Option<u64> {
-        let values = self.counters.iter().filter(|(name, _)| counters::role(name) == Some(role));
-        values.map(|(_, value)| *value).reduce(u64::saturating_add)
-    }
-
-    /// The sum of the counters of errors on its own link.
-    pub fn physical_errors(&self) -> Option<u64> {
-        self.total(Role::Physical)
-    }
-
-    /// How often the link has gone down.
-    pub fn drops(&self) -> Option<u64> {
-        self.total(Role::Drops)
+        let shows_life = |(name, total): (&String, &u64)| {
+            *total > 0 && matches!(counters::role(name), Some(Role::Drops | Role::Sent | Role::Received))
+        };
+        self.is_up() == Some(true) || self.counters.iter().any(shows_life)
     }
 }
 

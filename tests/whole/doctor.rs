@@ -82,7 +82,8 @@ fn a_ucx_with_fuse_is_told_what_it_lacks_until_it_is_observed() {
         // This is the namespace's own device.
         set_mode("/dev/fuse", 0o600);
         let libraries = Ucx::Fuse.libucp().with_file_name("");
-        let _rank = Rank::start(as_user(program("rank")).arg("sleep").env("LD_LIBRARY_PATH", libraries));
+        let start = || Rank::start(as_user(program("rank")).arg("sleep").env("LD_LIBRARY_PATH", &libraries));
+        let early = start();
 
         let checks = examine();
         assert_eq!(checks["ucx"]["status"], "ok", "{checks}");
@@ -94,6 +95,15 @@ fn a_ucx_with_fuse_is_told_what_it_lacks_until_it_is_observed() {
         set_mode("/tmp/ucx", 0o1777);
         set_mode("/dev/fuse", 0o666);
         let _server = Running::start(as_user(Ucx::Fuse.program("ucx_vfs")).arg("-f"));
+        wait_for("ucx_vfs", || {
+            fs::read_to_string("/proc/net/unix")
+                .unwrap()
+                .lines()
+                .any(|socket| socket.contains("00010000") && socket.contains("ucx-vfs"))
+                .then_some(())
+        });
+        drop(early);
+        let _late = start();
         wait_for("the rank to be observed", || {
             let checks = examine();
             let failed = checks.as_object().unwrap().iter().filter(|(_, check)| check["status"] != "ok");

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use super::proc::{self, Task};
+use super::pulse;
 use crate::units::Pid;
 
 /// A cgroup file system, and which of its directories is mounted.
@@ -37,18 +38,18 @@ pub fn is_frozen(pid: Pid) -> bool {
 /// What holds the process, in words.
 pub fn holder(pid: Pid) -> Option<&'static str> {
     let mut task = Task::main(pid);
-    let mut state = task.state()?;
+    let mut state = pulse::state(task)?;
     if state == 'Z' {
         // The main thread can end before the others.
         task.tid = *proc::numbered(format!("/proc/{pid}/task"), 2).ok()?.get(1)?;
-        state = task.state()?;
+        state = pulse::state(task)?;
     }
     let may_be_frozen = match state {
         'T' => return Some("stopped by a signal"),
         't' => return Some("stopped by a tracer"),
         // Linux 6.1 to 6.12 shows a thread in the old freezer as running, but with a place where it sleeps.
-        'R' => FREEZER_V1.is_some() && task.wchan().is_some(),
-        'S' => task.wchan().is_none_or(|place| place.contains("freez") || place.contains("signal")),
+        'R' => FREEZER_V1.is_some() && pulse::wchan(task).is_some(),
+        'S' => pulse::wchan(task).is_none_or(|place| place.contains("freez") || place.contains("signal")),
         _ => true,
     };
     (may_be_frozen && in_frozen_group(task)).then_some("frozen by its cgroup")

@@ -6,6 +6,7 @@ mod frozen;
 mod io;
 mod memory;
 pub mod proc;
+mod pulse;
 mod sampler;
 mod stack;
 mod survey;

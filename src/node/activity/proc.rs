@@ -25,6 +25,16 @@ pub fn numbered(dir: String, limit: usize) -> std::io::Result<Vec<u32>> {
     Ok(entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).take(limit).collect())
 }
 
+/// The state's letter in a `stat` file, or in its beginning.
+pub fn state_in(stat: &str) -> Option<char> {
+    stat.rsplit_once(')')?.1.chars().nth(1)
+}
+
+/// Whether a `wchan` file names a function.
+pub fn is_place(wchan: &str) -> bool {
+    !matches!(wchan, "" | "0")
+}
+
 /// One thread of a process.
 #[derive(Clone, Copy, Debug)]
 pub struct Task {
@@ -57,13 +67,17 @@ impl Task {
         self.tid == self.pid.0
     }
 
+    pub fn path(self, file: &str) -> String {
+        format!("/proc/{}/task/{}/{file}", self.pid, self.tid)
+    }
+
     pub fn read(self, file: &str) -> std::io::Result<String> {
-        read(format!("/proc/{}/task/{}/{file}", self.pid, self.tid))
+        read(self.path(file))
     }
 
     /// The letter that `ps` shows.
     pub fn state(self) -> Option<char> {
-        self.read("stat").ok()?.rsplit_once(')')?.1.chars().nth(1)
+        state_in(&self.read("stat").ok()?)
     }
 
     pub fn stat(self) -> Option<Stat> {
@@ -99,6 +113,6 @@ impl Task {
 
     /// The kernel function that it sleeps in. `None` while it runs, and where the kernel does not tell.
     pub fn wchan(self) -> Option<String> {
-        self.read("wchan").ok().filter(|name| !matches!(name.as_str(), "" | "0"))
+        self.read("wchan").ok().filter(|name| is_place(name))
     }
 }

@@ -12,6 +12,7 @@ use rustix::process::Signal;
 
 use self::rank::{Rank, program, without_perf};
 use super::*;
+use crate::node::libraries::{CodeMap, Library};
 use crate::report::Activity::{Blocked, Computing, Gpu, Io, Polling, Sleeping, Stopped, Unknown};
 
 fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
@@ -67,8 +68,8 @@ fn ucx_perftest_polls() {
     let rank = Rank::start(&mut perftest);
     eventually("its first sends", || observe(Pid(rank.pid())).polls_ucx());
     assert!(expect(&rank, Polling, false).polls_ucx());
-    assert!(crate::node::libraries::runs_ucx(Pid(rank.pid())).unwrap());
-    assert!(!crate::node::libraries::runs_ucx(Pid(std::process::id())).unwrap());
+    let runs_ucx = |pid| CodeMap::read(Pid(pid)).unwrap().has(Library::is_ucx);
+    assert!(runs_ucx(rank.pid()) && !runs_ucx(std::process::id()));
 }
 
 #[test]

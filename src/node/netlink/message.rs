@@ -26,6 +26,9 @@ const THREAD: u16 = 28;
 
 const HEADER: usize = 16;
 
+/// The thread that made a QP, and the QP. The kernel's own have no thread.
+type Owned = (Option<u32>, KernelQp);
+
 #[derive(Debug, PartialEq)]
 pub struct Device {
     pub name: String,
@@ -102,12 +105,11 @@ pub fn device(attributes: &[u8]) -> Option<Device> {
     })
 }
 
-pub fn listed_qps<'a>(device: &'a Device, attributes: &'a [u8]) -> impl Iterator<Item = (Option<u32>, KernelQp)> {
+pub fn listed_qps<'a>(device: &'a Device, attributes: &'a [u8]) -> impl Iterator<Item = Owned> {
     values(attributes, QP_TABLE).flat_map(|table| values(table, QP_ENTRY)).filter_map(|entry| qp(device, entry))
 }
 
-/// A QP and the thread that made it. The kernel's own QPs have none.
-pub fn qp(device: &Device, attributes: &[u8]) -> Option<(Option<u32>, KernelQp)> {
+pub fn qp(device: &Device, attributes: &[u8]) -> Option<Owned> {
     const KINDS: &[&str] =
         &["SMI", "GSI", "RC", "UC", "UD", "RAW_IPV6", "RAW_ETHERTYPE", "UNKNOWN", "RAW_PACKET", "XRC_INI", "XRC_TGT"];
     const STATES: &[&str] = &["RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"];
@@ -154,7 +156,7 @@ mod tests {
         [frame(GET_QP, 2, &attribute(QP_TABLE | 0x8000, &table.concat())), frame(3, 2, &[0; 4])].concat()
     }
 
-    fn parse(datagram: &[u8]) -> Result<(bool, Vec<(Option<u32>, KernelQp)>)> {
+    fn parse(datagram: &[u8]) -> Result<(bool, Vec<Owned>)> {
         let mut qps = Vec::new();
         Ok((unpack(datagram, |attributes| qps.extend(listed_qps(&rxe(), attributes)))?, qps))
     }

@@ -84,7 +84,7 @@ fn a_healthy_port_gives_its_state_speeds_and_known_counters() {
     };
     let reading = Sysfs::new().read();
     assert_eq!(reading, expected);
-    assert_eq!(reading.physical_errors(), Some(7));
+
     assert_eq!(postcard::from_bytes(&postcard::to_stdvec(&reading).unwrap()), Ok(expected));
 }
 
@@ -120,7 +120,7 @@ fn a_device_without_counters_still_has_a_state_and_efa_has_them_on_the_device() 
     fs::remove_dir_all(sysfs.path("mlx5_0/ports/1/counters")).unwrap();
     fs::remove_dir_all(sysfs.path("mlx5_0/ports/1/hw_counters")).unwrap();
     let reading = sysfs.read();
-    assert_eq!((reading.is_up(), reading.physical_errors()), (Some(true), None));
+    assert_eq!((reading.is_up(), reading.counters.len()), (Some(true), 0));
     assert_eq!(reading.unreadable, ["counters: the device has none"]);
     sysfs.set("mlx5_0/hw_counters/tx_pkts", "9");
     assert_eq!(names(&sysfs.read()), ["tx_pkts"]);
@@ -150,7 +150,7 @@ fn a_roce_port_has_the_crc_errors_of_its_network_interface() {
     sysfs.set("mlx5_0/ports/1/link_layer", "Ethernet");
     sysfs.set("mlx5_0/ports/1/gid_attrs/ndevs/0", "eth2");
     sysfs.set("../net/eth2/statistics/rx_crc_errors", "100");
-    assert_eq!(sysfs.read().physical_errors(), Some(107));
+    assert_eq!(sysfs.read().counters["rx_crc_errors"], 100);
 }
 
 #[test]
