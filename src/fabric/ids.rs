@@ -27,7 +27,12 @@ impl fmt::Display for Guid {
 
 impl Serialize for Guid {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
-        out.collect_str(self)
+        // By hand, as the formatter pads with one write for each zero and a large report has 400,000 GUIDs.
+        let mut text = *b"0x0000000000000000";
+        for (place, digit) in text[2..].iter_mut().rev().enumerate() {
+            *digit = b"0123456789abcdef"[(self.0 >> (4 * place)) as usize & 15];
+        }
+        out.serialize_str(str::from_utf8(&text).map_err(serde::ser::Error::custom)?)
     }
 }
 

@@ -1,5 +1,6 @@
 //! Text read a line at a time, since the tables of a large fabric do not fit in memory.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::fs::File;
 use std::io::Read;
@@ -74,9 +75,8 @@ impl<'a> Input<'a> {
             text.reserve(3 * length + 16);
             let _ = decoder.decode_to_string(&chunk[..length], &mut text, length == 0);
             let whole = if length == 0 { text.len() } else { text.rfind('\n').map_or(0, |at| at + 1) };
-            for line in text[..whole].split_terminator('\n') {
+            for text in tidy(&text[..whole]).split_terminator('\n') {
                 place.line += 1;
-                let text = line.trim_end_matches('\r');
                 if !text.trim_ascii_start().is_empty() {
                     take(Line { text, number: place.line, ended: length > 0 }).with_context(|| place.to_string())?;
                 }
@@ -86,6 +86,15 @@ impl<'a> Input<'a> {
             }
             text.drain(..whole);
         }
+    }
+}
+
+/// Undoes what mail and other systems' editors do to line breaks and spaces.
+fn tidy(text: &str) -> Cow<'_, str> {
+    if text.contains('\r') || text.contains('\u{a0}') {
+        text.replace("\r\n", "\n").replace('\r', "\n").replace('\u{a0}', " ").into()
+    } else {
+        text.into()
     }
 }
 

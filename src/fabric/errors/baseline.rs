@@ -38,7 +38,9 @@ impl Baseline {
         let text = crate::sys::file::read_text(path, LIMIT_MIB << 20)?;
         if let Some(start) = text.split_once("\"schema\"").and_then(|(head, _)| head.find('{')) {
             let wrong = || format!("{} is not a report of `qpwatch fabric errors --json`", path.display());
-            let baseline: Self = serde_json::from_str(&text[start..]).with_context(wrong)?;
+            // Reading one value leaves a prompt below it alone, as the search leaves a title above.
+            let baseline =
+                Self::deserialize(&mut serde_json::Deserializer::from_str(&text[start..])).with_context(wrong)?;
             ensure!(
                 baseline.schema == SCHEMA,
                 "{} has schema {}, and this qpwatch reads {SCHEMA}",

@@ -88,7 +88,8 @@ pub fn detail(parent: &str, printed: &str) -> Option<&'static str> {
 
 /// What each of these error counters usually means.
 pub fn meanings(counters: &[Counter]) -> BTreeMap<&'static str, &'static str> {
-    let errors = KNOWN.iter().filter(|known| known.kind != Traffic);
-    let seen = errors.filter(|known| counters.iter().any(|counter| counter.counter == known.name));
-    seen.map(|known| (known.name, known.meaning)).collect()
+    let mut meanings = BTreeMap::new();
+    let errors = counters.iter().filter(|counter| counter.kind != Traffic);
+    meanings.extend(errors.filter_map(|counter| find(&counter.counter)).map(|known| (known.name, known.meaning)));
+    meanings
 }

@@ -26,7 +26,7 @@ pub struct Routes<'a> {
     pub levels: Vec<u32>,
     /// Where each port of each switch leads.
     exits: Vec<Vec<Exit>>,
-    /// A row of out-ports for each switch, with a column for each host.
+    /// A row for each host with every switch's out-port, so that one path's entries lie close together.
     table: Vec<u8>,
     host_by_lid: Vec<Option<u32>>,
 }
@@ -111,7 +111,7 @@ impl<'a> Routes<'a> {
 
     pub fn set(&mut self, switch: usize, lid: u16, port: u8) {
         if let Some(host) = self.host_with(lid) {
-            self.table[switch * self.hosts.len() + host] = port;
+            self.table[host * self.switches.len() + switch] = port;
         }
     }
 
@@ -119,7 +119,7 @@ impl<'a> Routes<'a> {
     pub fn follow(&self, mut switch: usize, host: usize, path: &mut Vec<u32>) -> Result<(), Fault> {
         path.clear();
         loop {
-            let port = self.table[switch * self.hosts.len() + host];
+            let port = self.table[host * self.switches.len() + switch];
             let reason = match self.exits[switch].get(usize::from(port)) {
                 Some(&Exit::Host(found)) if found as usize == host => return Ok(()),
                 Some(&Exit::Switch { link, .. }) if path.contains(&link) => Reason::Loop,
@@ -140,10 +140,11 @@ impl<'a> Routes<'a> {
     /// Where paths between hosts fail, worst first. The hosts of a leaf share their paths, so one walk serves them all.
     pub fn broken(&self) -> Vec<Broken> {
         let (mut faults, mut path) = (BTreeMap::new(), Vec::new());
-        for senders in self.hosts.chunk_by(|a, b| a.leaf == b.leaf) {
-            let leaf = senders[0].leaf;
-            for (index, host) in self.hosts.iter().enumerate() {
-                let pairs = senders.len() as u64 - u64::from(host.leaf == leaf);
+        let leaves: Vec<_> =
+            self.hosts.chunk_by(|a, b| a.leaf == b.leaf).map(|on| (on[0].leaf, on.len() as u64)).collect();
+        for (index, host) in self.hosts.iter().enumerate() {
+            for &(leaf, senders) in &leaves {
+                let pairs = senders - u64::from(host.leaf == leaf);
                 if let (Err(fault), 1..) = (self.follow(leaf, index, &mut path), pairs) {
                     faults.entry(self.one_place(fault, &path)).or_insert((0, host.socket)).0 += pairs;
                 }

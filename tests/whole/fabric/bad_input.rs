@@ -20,7 +20,8 @@ const USES: [(&str, &str, &[&str]); 4] = [
 
 #[test]
 fn line_endings_prompts_titles_blank_lines_and_log_prefixes_change_nothing() {
-    let changes: [fn(&str) -> String; 6] = [
+    let changes: [fn(&str) -> String; 7] = [
+        |text| text.replace('\n', "\r").replace(' ', "\u{a0}"),
         |text| format!("\u{feff}{}", text.replace('\n', "\r\n")),
         |text| format!("[root@n1 ~]# ibqueryerrors --data\n{text}[root@n1 ~]# "),
         |text| format!("Fabric check, rack 7\n====\n\n{text}"),

@@ -34,6 +34,7 @@ fn links_are_ranked_by_growth_with_saturated_and_reset_counters_marked() {
 fn old_errors_and_new_congestion_are_no_warning() {
     let dir = with_baseline("errors/ca-errors");
     edit(dir.path().join("stdout"), |text| text.replace("58359075", "58359175"));
+    edit(dir.path().join("earlier"), |text| format!("$ cat earlier\n{text}$ "));
     let (code, report) = report(dir.path(), LATER);
     assert_eq!((code, &*rows(&report["links"], "from/node damage congestion")[0]), (0, "node006 mlx5_0 0 100"));
 }
