@@ -75,10 +75,12 @@ impl<'a> Input<'a> {
             text.reserve(3 * length + 16);
             let _ = decoder.decode_to_string(&chunk[..length], &mut text, length == 0);
             let whole = if length == 0 { text.len() } else { text.rfind('\n').map_or(0, |at| at + 1) };
-            for text in tidy(&text[..whole]).split_terminator('\n') {
+            for line in tidy(&text[..whole]).split_inclusive('\n') {
+                let text = line.strip_suffix('\n').unwrap_or(line);
                 place.line += 1;
                 if !text.trim_ascii_start().is_empty() {
-                    take(Line { text, number: place.line, ended: length > 0 }).with_context(|| place.to_string())?;
+                    take(Line { text, number: place.line, ended: text.len() < line.len() })
+                        .with_context(|| place.to_string())?;
                 }
             }
             if length == 0 {
