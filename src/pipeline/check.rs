@@ -46,7 +46,7 @@ impl Check {
         let Self { mut pipeline, interval, scope } = self;
         let end = Time::default() + interval;
         // A large node's first pass can outlast the interval, and its last QP needs a whole one too.
-        let (mut last_first_look, mut most_read) = (Time::default(), 0);
+        let (mut last_first_look, mut most_read, mut first_pass) = (Time::default(), 0, true);
         loop {
             let now = pipeline.clock.now();
             let soon = now + PROGRESS_EVERY;
@@ -54,13 +54,10 @@ impl Check {
             let (now, watch) = (pipeline.clock.now(), pipeline.watch.borrow());
             let examined = watch.examined();
             progress(now - Time::default(), examined);
-            if examined.0 > most_read
-                && (now < last_first_look + PROGRESS_EVERY * 10 || examined.0 < examined.1)
-                && most_read < usize::MAX
-            {
-                (last_first_look, most_read) =
-                    (now, if examined.0 == examined.1 && watch.is_settled() { usize::MAX } else { examined.0 });
+            if first_pass && examined.0 > most_read {
+                (last_first_look, most_read) = (now, examined.0);
             }
+            first_pass &= examined.0 < examined.1 || !watch.is_settled();
             if now >= end && watch.is_settled() && !watch.has_open_questions()
                 || now >= last_first_look + interval + OVERTIME
             {

@@ -19,6 +19,8 @@ use crate::node::discovery::Ids;
 pub fn serve(ids: Option<Ids>) -> anyhow::Result<()> {
     // What the parent's own caller left open, such as a pipe, must not live on in a read beyond killing.
     close_inherited();
+    // Or `ps` would show `exe`, which it was started through.
+    rustix::thread::set_name(c"qpwatch")?;
     std::panic::set_hook(Box::new(|_| std::process::abort()));
     let wire = wire::Wire::from_stdin()?;
     match ids {

@@ -1,6 +1,6 @@
 //! UCX's tree: its layouts, and files or memory into samples.
 
-mod counters;
+pub mod counters;
 pub mod files;
 mod layout;
 mod listing;

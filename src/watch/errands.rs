@@ -1,9 +1,10 @@
 //! When to ask for evidence from outside the VFS: activity, ports and the kernel's QPs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::evidence::Access;
+use super::jobs::Silence;
 use super::judge::polls;
 use super::order::Order;
 use super::pace::{Account, FOR_ACTIVITY, Mean};
@@ -16,6 +17,19 @@ const PORTS_AT_REST: Duration = Duration::from_secs(5);
 /// Each QP that the kernel is asked about costs the adapter a firmware command: 50 a second at most.
 const PER_KERNEL_QP: Duration = Duration::from_millis(20);
 const KERNEL_AT_REST: Duration = Duration::from_secs(60);
+
+/// The oldest that a waiting process's activity may get, whatever the budget says: when its wait is due
+/// for a verdict, and when it was last seen not to poll.
+const OLDEST_FOR_A_NEW_WAIT: Duration = Duration::from_secs(30);
+const OLDEST_WHILE_UNPOLLED: Duration = Duration::from_secs(60);
+
+/// Why a process's activity is wanted, most pressing first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Need {
+    Now,
+    ForAStall,
+    ForItsJob,
+}
 
 pub struct Errands {
     activity: Account,
@@ -49,14 +63,12 @@ impl Default for Errands {
 
 impl Watch {
     /// Adds the errands that are due, and says when the ports next will be.
-    pub(super) fn run_errands(&mut self, orders: &mut Vec<Order>) -> Time {
-        self.ask_for_activity(orders);
+    /// `spare` is the part of the budget, in cores, that sampling leaves unused.
+    pub(super) fn run_errands(&mut self, spare: f64, orders: &mut Vec<Order>) -> Time {
+        self.ask_for_activity(spare, orders);
         self.ask_the_kernel(orders);
         let context = &self.context;
-        let suspicion = self
-            .processes
-            .values()
-            .any(|process| process.stalls().take(64).any(|(queue, stall)| process.is_undecided(queue, stall)));
+        let suspicion = self.processes.values().any(|process| process.pace.stalls.undecided);
         let period = match () {
             _ if suspicion || context.is_check() => {
                 context.interval().min(Duration::from_secs(1)).max(Duration::from_millis(200))
@@ -71,30 +83,30 @@ impl Watch {
         if self.errands.ports_busy { context.now + period } else { due }
     }
 
-    fn ask_for_activity(&mut self, orders: &mut Vec<Order>) {
+    fn ask_for_activity(&mut self, spare: f64, orders: &mut Vec<Order>) {
         let (context, errands) = (&self.context, &mut self.errands);
-        errands.activity.earn(context.now, context.budget() * FOR_ACTIVITY);
-        let mut wanted: Vec<_> = self
-            .processes
-            .iter_mut()
-            .filter_map(|(&id, process)| {
-                let silence = self.jobs.silence(&process.facts.owner, context.now);
-                let pressing = process.wants_activity(silence, context)?;
-                Some((
-                    (!pressing, process.stalled.is_empty(), process.activity.as_ref().map(|reading| reading.0)),
-                    id,
-                    process,
-                ))
-            })
-            .collect();
-        wanted.sort_by_key(|want| want.0);
-        for ((optional, ..), id, process) in wanted {
-            if optional && !context.is_check() {
+        errands.activity.earn(context.now, context.budget() * FOR_ACTIVITY + spare);
+        // Where one rank hangs, the others that wait are likely to.
+        let hung = self.processes.values().filter(|process| process.pace.stalls.stuck);
+        let hung: BTreeSet<_> = hung.map(|process| &process.facts.owner).collect();
+        let mut wanted = Vec::new();
+        for (&id, process) in &self.processes {
+            let owner = &process.facts.owner;
+            if let Some(need) =
+                process.needs_activity(self.jobs.silence(owner, context.now), hung.contains(owner), context)
+            {
+                wanted.push((need, process.activity.as_ref().map(|reading| reading.0), id));
+            }
+        }
+        wanted.sort_unstable();
+        for (need, _, id) in wanted {
+            if need != Need::Now && !context.is_check() {
                 if errands.activity.balance <= 0.0 {
                     break;
                 }
                 errands.activity.balance -= errands.activity_cost.0;
             }
+            let Some(process) = self.processes.get_mut(&id) else { continue };
             process.pace.activity_busy = true;
             orders.push(Order::Activity(id, process.facts.pid));
         }
@@ -109,7 +121,8 @@ impl Watch {
         let when_needed = (context.rules.watch.quiet_after.0 / 10).min(context.stuck_after()).max(context.interval());
         let mut periods = BTreeMap::new();
         for (&id, process) in self.processes.iter_mut().filter(|(_, process)| process.is_examinable()) {
-            if process.pace.kernel_asked.is_none_or(|time| now - time >= context.grace()) && !process.stalled.is_empty()
+            if process.pace.kernel_asked.is_none_or(|time| now - time >= context.grace())
+                && (process.pace.stalls.undecided || process.pace.stalls.unconfirmed)
             {
                 let suspects = process.stalls().filter(|(queue, stall)| {
                     let followed = process.is_undecided(queue, stall) && stall.standing != Standing::Pending
@@ -128,17 +141,17 @@ impl Watch {
             }
             let needed = process.queues.is_empty() || self.jobs.silence(&process.facts.owner, now).is_some();
             for device in &process.facts.devices {
-                let period = periods.entry(device.clone()).or_insert(KERNEL_AT_REST);
+                let period = periods.entry(device.as_str()).or_insert(KERNEL_AT_REST);
                 *period = if needed { when_needed.min(*period) } else { *period };
             }
         }
         for (device, period) in periods {
-            let dump = errands.devices.entry(device.clone()).or_default();
+            let dump = errands.devices.entry(device.to_owned()).or_default();
             let period = if context.is_check() { context.stuck_after() / 3 } else { period };
             let period = period.max(PER_KERNEL_QP * dump.qps as u32);
             if !dump.busy && dump.answered.is_none_or(|time| now - time >= period) {
                 dump.busy = true;
-                orders.push(Order::DeviceQps(device));
+                orders.push(Order::DeviceQps(device.to_owned()));
             }
         }
     }
@@ -152,34 +165,40 @@ impl Process {
             && self.visibility().0 != crate::report::Visibility::Stale
     }
 
-    /// Whether there is a reason to take its activity now, and if so whether that cannot wait for the budget.
-    /// `silence` is how long its job has had no traffic.
-    fn wants_activity(&self, silence: Option<Duration>, context: &Context) -> Option<bool> {
-        if self.pace.activity_busy || self.facts.stopped || !self.is_examinable() {
+    /// Whether there is a reason to take its activity now.
+    fn needs_activity(&self, silence: Option<Silence>, job_hangs: bool, context: &Context) -> Option<Need> {
+        let (now, stalls) = (context.now, &self.pace.stalls);
+        let age = self.activity.as_ref().map_or(Duration::MAX, |reading| now - reading.0);
+        if age < context.grace() || self.pace.activity_busy || self.facts.stopped || !self.is_examinable() {
             return None;
         }
-        let (now, grace) = (context.now, context.grace());
-        let age = self.activity.as_ref().map_or(Duration::MAX, |reading| now - reading.0);
-        // A first reading cannot wait long, and a later one is of little use before the wait has lasted.
-        let lasted = grace.min(context.stuck_after() / 5);
-        let mut waits = self
-            .stalls()
-            .filter(|(queue, stall)| now - stall.since >= lasted && self.owes(queue) == Some(super::rules::Owed::Yes))
-            .take(64)
-            .peekable();
-        if age >= grace.min(Duration::from_secs(2)) && waits.peek().is_some() {
-            let open = waits.find(|(_, stall)| stall.told != Told::Stuck).map(|(_, stall)| stall.since);
-            let polled_since = |since| {
-                self.activity.as_ref().is_some_and(|(time, reading)| *time > since && polls(reading) == Some(true))
+        // A reading is of little use before the wait has lasted a moment.
+        if let Some(since) =
+            stalls.open_since.filter(|since| now - *since >= context.grace().min(context.stuck_after() / 5))
+        {
+            let reading = self.activity.as_ref().filter(|(time, _)| *time > since);
+            let pressing = match reading.map(|(_, reading)| polls(reading)) {
+                Some(Some(true)) => stalls.undecided,
+                Some(_) => age >= if job_hangs { context.stuck_after() } else { OLDEST_WHILE_UNPOLLED },
+                None => {
+                    job_hangs || age >= OLDEST_FOR_A_NEW_WAIT && now - since + context.grace() >= context.stuck_after()
+                }
             };
-            match open {
-                Some(since) => return Some(self.facts.ucx && polled_since(since) && self.is_observed()),
-                None if age >= context.stuck_after() => return Some(false),
-                None => {}
-            }
+            return Some(if pressing && self.facts.ucx && self.is_observed() { Need::Now } else { Need::ForAStall });
         }
-        let longest = (context.rules.watch.quiet_after.0 / 5).min(Duration::from_secs(30));
-        let period = (silence? / 4).min(longest).max(grace.min(Duration::from_secs(2)));
-        (age >= period).then_some(false)
+        let quiet_after = context.rules.watch.quiet_after.0;
+        match silence {
+            Some(silence)
+                if silence.may_hang
+                    && age >= (quiet_after / 2).min(2 * OLDEST_WHILE_UNPOLLED)
+                    && silence.span >= quiet_after / 4 =>
+            {
+                Some(Need::Now)
+            }
+            Some(silence) if age >= (silence.span / 4).min(quiet_after / 5).min(OLDEST_FOR_A_NEW_WAIT) => {
+                Some(Need::ForItsJob)
+            }
+            _ => (stalls.stuck && age >= context.stuck_after()).then_some(Need::ForItsJob),
+        }
     }
 }

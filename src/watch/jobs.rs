@@ -50,6 +50,13 @@ struct Job {
     reviewed: Time,
 }
 
+#[derive(Clone, Copy)]
+pub struct Silence {
+    pub span: Duration,
+    /// It could come to raise `quiet`.
+    pub may_hang: bool,
+}
+
 /// What a job's ports say of its traffic.
 enum PortWord {
     Traffic(Time),
@@ -58,9 +65,11 @@ enum PortWord {
 }
 
 impl Jobs {
-    /// How long the job has been without traffic, once that is worth a closer look.
-    pub fn silence(&self, owner: &Owner, now: Time) -> Option<Duration> {
-        self.jobs.get(owner).filter(|job| job.silent).map(|job| now - job.traffic.unwrap_or(job.born))
+    /// `None` unless the job has been without traffic for long enough to be worth a closer look.
+    pub fn silence(&self, owner: &Owner, now: Time) -> Option<Silence> {
+        let job = self.jobs.get(owner).filter(|job| job.silent)?;
+        let may_hang = job.traffic.is_some() && job.may_be_quiet && job.state != JobState::Working;
+        Some(Silence { span: now - job.traffic.unwrap_or(job.born), may_hang })
     }
 
     pub fn take_packets(&mut self, device: &str, context: &Context) {

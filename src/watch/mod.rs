@@ -24,6 +24,8 @@ mod rules;
 pub mod sample;
 pub mod settings;
 mod stall;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
@@ -164,13 +166,23 @@ impl Watch {
             |process: &Process| if process.source().is_some() { PROCESS_WEIGHT + process.queues.len() } else { 0 };
         let per_weight = self.context.budget() / self.processes.values().map(weight).sum::<usize>().max(1) as f64;
         let mut orders = Vec::new();
-        let mut next = self.run_errands(&mut orders);
+        let (mut next, mut spare) = (Time(u64::MAX), 0.0);
         for (&id, process) in &mut self.processes {
-            match process.next_look(per_weight * weight(process) as f64, &self.context) {
+            let share = per_weight * weight(process) as f64;
+            process.note_stalls(&self.context);
+            match process.next_look(share, &self.context) {
                 Ok(order) => orders.push(Order::Look(id, order)),
                 Err(due) => next = next.min(due.unwrap_or(next)),
             }
+            spare += process.pace.spare(share);
         }
+        // With no tree to read, none of the budget is shared out.
+        let spare = if self.processes.values().all(|process| weight(process) == 0) {
+            self.context.budget() / 2.0
+        } else {
+            spare
+        };
+        let next = next.min(self.run_errands(spare, &mut orders));
         Plan { orders, next }
     }
 

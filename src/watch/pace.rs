@@ -62,8 +62,8 @@ pub struct Pace {
     /// Queues that have to be read through their files.
     pub through_files: usize,
     pub unexamined: usize,
-    /// When a stall next needs a sample. Recomputed when `stale`.
-    pub urgent: Option<Time>,
+    pub stalls: StallNotes,
+    /// `stalls` has to be worked out again.
     pub stale: bool,
     /// The time between routine looks, at the last plan.
     pub period: Duration,
@@ -86,7 +86,7 @@ impl Default for Pace {
             vanished: None,
             through_files: 0,
             unexamined: 0,
-            urgent: None,
+            stalls: StallNotes::default(),
             stale: false,
             period: Duration::ZERO,
             files: Account::default(),
@@ -97,6 +97,18 @@ impl Default for Pace {
             kernel_asked: None,
         }
     }
+}
+
+/// A process's stalls in sum, so that planning does not walk them each time.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct StallNotes {
+    /// When one next needs a sample.
+    pub urgent: Option<Time>,
+    /// The start of the oldest that owes a completion and is not stuck yet.
+    pub open_since: Option<Time>,
+    pub undecided: bool,
+    pub unconfirmed: bool,
+    pub stuck: bool,
 }
 
 /// The plan's notes on one queue.
@@ -114,7 +126,7 @@ pub struct QueueNotes {
 impl Pace {
     /// For a tree that is reached in a new way.
     pub fn restarted(&self) -> Self {
-        Self { busy: self.busy, activity_busy: self.activity_busy, ..Self::default() }
+        Self { stale: true, busy: self.busy, activity_busy: self.activity_busy, ..Self::default() }
     }
 
     /// `share` is this process's part of the budget, in cores.
@@ -125,6 +137,12 @@ impl Pace {
 
     pub fn listing_period(&self, share: f64, interval: Duration) -> Duration {
         (2 * interval).max(self.back_off).max(period(self.listing_cost.0, share * FOR_LISTINGS))
+    }
+
+    /// What its sampling leaves of its share, in cores.
+    pub fn spare(&self, share: f64) -> f64 {
+        let round = self.sweep_cost.0 + ROUND_TRIP + self.through_files as f64 * self.queue_cost.0;
+        (share * FOR_SWEEPS - round / self.period.as_secs_f64()).max(0.0)
     }
 
     /// The rate at which file reads are paid for, given the part of the queues that needs them.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::Context;
 use super::evidence::Trouble;
 use super::order::{Extent, LookOrder};
-use super::pace::Pace;
+use super::pace::{Pace, StallNotes};
 use super::process::Process;
 use super::queue::{Condition, Queue};
 use super::rules::Owed;
@@ -34,10 +34,6 @@ impl Process {
         if self.pace.busy || !self.is_readable() {
             return Err(None);
         }
-        if std::mem::take(&mut self.pace.stale) {
-            self.pace.urgent =
-                self.stalls().filter_map(|(queue, stall)| self.needs_sample_at(queue, stall, context)).min();
-        }
         let mostly_direct = context.rules.watch.direct && 2 * self.pace.through_files <= self.queues.len();
         self.pace.period = match self.trouble {
             Some(Trouble::Refused(_)) => RETRY_REFUSED,
@@ -48,8 +44,9 @@ impl Process {
         let catch_up =
             (self.pace.unexamined > 0 && affordable && self.pace.vanished <= self.pace.listed).then_some(context.now);
         let rested = self.pace.ordered.map(|time| time + context.shortest_gap());
-        let pressing =
-            catch_up.or(self.pace.urgent.max(self.pace.urgent.and(rested))).filter(|_| self.trouble.is_none());
+        let pressing = catch_up
+            .or(self.pace.stalls.urgent.and_then(|urgent| Some(urgent).max(rested)))
+            .filter(|_| self.trouble.is_none());
         let due = pressing.map_or(routine, |pressing| pressing.min(routine));
         if due > context.now {
             return Err(Some(due));
@@ -60,6 +57,23 @@ impl Process {
         }
         (self.pace.busy, self.pace.ordered) = (true, Some(context.now));
         Ok(order)
+    }
+
+    pub fn note_stalls(&mut self, context: &Context) {
+        if !std::mem::take(&mut self.pace.stale) {
+            return;
+        }
+        let earlier = |a: Option<Time>, b: Option<Time>| a.into_iter().chain(b).min();
+        self.pace.stalls = self.stalls().fold(StallNotes::default(), |notes, (queue, stall)| {
+            let open = stall.told != Told::Stuck && self.owes(queue) == Some(Owed::Yes);
+            StallNotes {
+                urgent: earlier(notes.urgent, self.needs_sample_at(queue, stall, context)),
+                open_since: earlier(notes.open_since, open.then_some(stall.since)),
+                undecided: notes.undecided || self.is_undecided(queue, stall),
+                unconfirmed: notes.unconfirmed || stall.told == Told::Unconfirmed,
+                stuck: notes.stuck || stall.told == Told::Stuck,
+            }
+        });
     }
 
     /// When a stall must be read again, ahead of its turn, to be decided on time.
@@ -81,13 +95,13 @@ impl Process {
 
     /// Whether more samples can change what is said of it.
     pub fn is_undecided(&self, queue: &Queue, stall: &Stall) -> bool {
-        let open = match (stall.told, stall.standing) {
+        let decided = matches!(
+            (stall.told, stall.standing),
             (Told::Stuck, _)
-            | (_, Standing::Unpolled)
-            | (Told::Unconfirmed, Standing::Pending | Standing::Unconfirmed(_)) => false,
-            _ => true,
-        };
-        open && self.owes(queue) == Some(Owed::Yes)
+                | (_, Standing::Unpolled)
+                | (Told::Unconfirmed, Standing::Pending | Standing::Unconfirmed(_))
+        );
+        !decided && self.owes(queue) == Some(Owed::Yes)
     }
 
     pub fn owes(&self, queue: &Queue) -> Option<Owed> {
@@ -113,8 +127,7 @@ impl Process {
         self.pace.files.earn(now, Pace::files_rate(share, part));
         if (routine || self.pace.unexamined > 0) && (list || !paused) {
             // A process that looks hung has no work to disturb.
-            let hung = self.stalls().any(|(_, stall)| stall.told == Told::Stuck)
-                && self.traffic.is_none_or(|time| now - time >= context.stuck_after());
+            let hung = self.pace.stalls.stuck && self.traffic.is_none_or(|time| now - time >= context.stuck_after());
             let afforded = if context.is_check() { f64::MAX } else { self.pace.files.balance / self.pace.queue_cost.0 };
             let turns = self.reads_in_turn(routine, list, hung, afforded as usize, context);
             let pressing = reads.len();
@@ -135,7 +148,7 @@ impl Process {
 
     /// The stalls that need their files read, whatever the budget says.
     fn pressing_reads(&self, routine: bool, context: &Context) -> Vec<(u32, Extent)> {
-        let any_stuck = self.stalls().any(|(_, stall)| stall.told >= Told::Unconfirmed);
+        let any_stuck = self.pace.stalls.stuck || self.pace.stalls.unconfirmed;
         let mut pressing: Vec<_> = self
             .stalled
             .iter()
@@ -190,15 +203,14 @@ impl Process {
             let weight = match queue.condition {
                 Condition::Unexamined => 1 << 30,
                 Condition::Failed(Fault::Vanished | Fault::BadName) => continue,
+                _ if queue.notes.swept && wary && !queue.notes.established => continue,
                 _ if queue.notes.swept && queue.number.is_none() && queue.last.is_some_and(|last| !last.is_ud()) => {
                     1 << 10
                 }
                 _ if !routine => continue,
                 _ if queue.notes.swept => {
                     newest_check = newest_check.max(queue.notes.files_read);
-                    if cross_check.is_none_or(|oldest| queue.notes.files_read < oldest.0)
-                        && (!wary || queue.notes.established)
-                    {
+                    if cross_check.is_none_or(|oldest| queue.notes.files_read < oldest.0) {
                         cross_check = Some((queue.notes.files_read, at));
                     }
                     continue;
@@ -249,7 +261,7 @@ impl Process {
                     .as_ref()
                     .is_some_and(|stall| stall.standing != Standing::Pending && self.is_undecided(queue, stall))
             };
-            let open = iface.length.is_default().map_or(true, |default| !default && listing);
+            let open = iface.length.is_default().is_none_or(|default| !default && listing);
             iface.verbs
                 && queues.iter().all(|queue| !queue.moving && queue.last.is_some())
                 && (open || queues.iter().any(suspect))

@@ -172,6 +172,7 @@ impl Process {
         }
         self.ifaces.clear();
         self.stalled.clear();
+        (self.pace.stale, self.pace.through_files, self.pace.unexamined) = (true, 0, 0);
     }
 
     fn part_with(&self, queue: &Queue, exited: bool, context: &mut Context) {

@@ -1,0 +1,130 @@
+//! A job's state, and when its silence is worth a warning.
+
+use fake_vfs::{SendQueue, Transport};
+
+use super::rig::{Rig, kernel_qp, port};
+use crate::report::EventKind::{self, QpError, Quiet, Resumed};
+use crate::report::{Activity, JobState, Status};
+use crate::units::{Pid, Span};
+use crate::watch::Settings;
+use crate::watch::evidence::{Access, Evidence, Facts, ProcId};
+
+fn settings() -> Settings {
+    Settings { quiet_after: Span::secs(60), gpu_quiet_after: Span::secs(200), ..Settings::default() }
+}
+
+/// A job that has just communicated.
+fn job(settings: Settings, transport: Transport) -> Rig {
+    let mut rig = Rig::with(settings).real();
+    rig.add(1, transport);
+    rig.run_with(5.0, |rig| rig.exchange(0));
+    assert_eq!((state(&rig), rig.report().processes[0].activity), (JobState::Communicating, None));
+    rig
+}
+
+fn without_ucx() -> Rig {
+    let mut rig = Rig::with(settings()).real();
+    rig.update(|facts| (facts.ucx, facts.access) = (false, Access::Nothing));
+    rig
+}
+
+fn state(rig: &Rig) -> JobState {
+    rig.report().jobs[0].state
+}
+
+fn job_events(rig: &Rig) -> Vec<EventKind> {
+    rig.kinds().into_iter().filter(|kind| matches!(kind, Quiet | Resumed)).collect()
+}
+
+#[test]
+fn a_job_that_only_waits_is_quiet_despite_its_keepalives() {
+    for transport in [Transport::RcMlx5, Transport::RcVerbs, Transport::Ud] {
+        let mut rig = job(settings(), transport);
+        let keepalive = |rig: &mut Rig| {
+            _ = rig.now.0.is_multiple_of(20_000) && rig.change(0, |queue| (queue.keepalive(), queue.drain()).0)
+        };
+        rig.run_with(58.0, keepalive);
+        assert_eq!((rig.kinds(), state(&rig)), (vec![], JobState::Waiting), "{transport:?}");
+        rig.run_with(1500.0, keepalive);
+        assert_eq!((rig.kinds(), rig.report().status), (vec![Quiet], Status::Warning), "{transport:?}");
+        rig.run_with(3.0, |rig| rig.exchange(0));
+        assert_eq!((rig.kinds(), rig.report().status), (vec![Quiet, Resumed], Status::Ok), "{transport:?}");
+    }
+}
+
+#[test]
+fn a_pause_that_it_came_back_from_doubles_the_patience() {
+    let mut rig = job(settings(), Transport::RcMlx5);
+    rig.run(50.0);
+    rig.run_with(2.0, |rig| rig.exchange(0));
+    rig.run(95.0);
+    assert_eq!(rig.kinds(), []);
+    rig.run(15.0);
+    assert_eq!(rig.kinds(), [Quiet]);
+}
+
+#[test]
+fn work_suspension_and_services_are_never_quiet() {
+    for activity in [Activity::Computing, Activity::Io] {
+        let mut rig = job(settings(), Transport::RcMlx5);
+        rig.activity = activity;
+        rig.run(400.0);
+        assert_eq!((rig.kinds(), state(&rig)), (vec![], JobState::Working));
+    }
+    let mut rig = job(settings(), Transport::RcMlx5);
+    rig.update(|facts| facts.stopped = true);
+    rig.run(400.0);
+    assert_eq!(state(&rig), JobState::Suspended);
+    rig.update(|facts| facts.stopped = false);
+    rig.run(50.0);
+    assert_eq!(job_events(&rig), []);
+
+    let mut rig = job(Settings { never_quiet: vec!["lm?".into()], ..settings() }, Transport::RcMlx5);
+    rig.run(400.0);
+    assert_eq!((rig.kinds(), state(&rig)), (vec![], JobState::Waiting));
+}
+
+#[test]
+fn a_job_that_never_communicated_is_not_quiet() {
+    let mut rig = Rig::with(settings()).real();
+    rig.world().add(1, SendQueue::new(Transport::RcMlx5, 0));
+    rig.run(400.0);
+    assert_eq!((rig.kinds(), state(&rig)), (vec![], JobState::Waiting));
+}
+
+#[test]
+fn a_rank_in_a_gpu_runtime_gets_longer() {
+    let mut rig = job(settings(), Transport::RcMlx5);
+    rig.activity = Activity::Gpu;
+    rig.run(190.0);
+    assert_eq!((rig.kinds(), state(&rig)), (vec![], JobState::Waiting));
+    rig.run(20.0);
+    assert_eq!(rig.kinds(), [Quiet]);
+}
+
+#[test]
+fn without_ucx_the_kernels_sequence_numbers_show_traffic_and_errors() {
+    let mut rig = without_ucx();
+    rig.run_with(100.0, |rig| rig.kernel = vec![kernel_qp(9, "RTS", rig.now.0 as u32)]);
+    assert_eq!((state(&rig), rig.report().processes[0].kernel_qps.len()), (JobState::Communicating, 1));
+    rig.run(75.0);
+    assert_eq!(rig.kinds(), [Quiet]);
+    rig.kernel[0].state = "ERR".into();
+    rig.run(60.0);
+    assert_eq!(rig.kinds(), [Quiet, QpError]);
+}
+
+#[test]
+fn a_port_speaks_for_a_job_only_while_no_other_uses_it() {
+    let busy = |rig: &mut Rig| rig.ports = port("active", &[("port_xmit_packets", rig.now.0), ("port_rcv_packets", 1)]);
+    let mut rig = without_ucx();
+    rig.run_with(100.0, busy);
+    assert_eq!(state(&rig), JobState::Communicating);
+    let mut other = Facts { pid: Pid(43), ..rig.facts.clone() };
+    other.owner.uid += 1;
+    rig.tell(Evidence::Found(ProcId(2), other));
+    rig.run_with(200.0, busy);
+    assert_eq!((rig.kinds(), state(&rig)), (vec![], JobState::Unknown));
+    rig.run(80.0);
+    assert_eq!((rig.kinds(), rig.events[0].uid), (vec![Quiet], Some(1001)));
+}

@@ -1,0 +1,9 @@
+//! The core with a reader's session, on a tree in memory and a clock that only the test moves.
+
+mod captures;
+mod jobs;
+mod plan;
+mod rig;
+mod simulated;
+mod stalls;
+mod world;

@@ -1,0 +1,118 @@
+//! What is read, and how much.
+
+use fake_vfs::{SendQueue, Transport};
+
+use super::rig::{FILE_COST, Rig};
+use crate::report::{Activity, EventKind, Method, QpState, Status};
+use crate::watch::Settings;
+
+fn node(settings: Settings, queues: usize) -> Rig {
+    let mut rig = Rig::with(settings);
+    (0..queues).for_each(|_| _ = rig.add(1, Transport::RcMlx5));
+    rig
+}
+
+fn frugal(direct: bool) -> Settings {
+    Settings { direct, cpu_budget: 0.05, ..Settings::default() }
+}
+
+#[test]
+fn an_idle_queue_costs_one_file_a_look() {
+    let mut rig = node(Settings { direct: false, ..Settings::default() }, 1);
+    rig.change(0, |queue| queue.post(1, false));
+    rig.run(2.0);
+    rig.world().reads.clear();
+    rig.run(10.0);
+    assert_eq!(rig.world().reads, ["prev_sw_pi"; 10]);
+}
+
+#[test]
+fn what_was_never_read_is_unknown_and_the_budget_holds() {
+    let mut rig = node(frugal(false), 200);
+    rig.run(2.0);
+    let report = rig.report();
+    let unexamined = report.processes[0].coverage.as_ref().unwrap().unexamined;
+    assert!(unexamined > 50 && unexamined == report.counts.unknown && report.status == Status::Unknown, "{report:?}");
+    rig.run(100.0);
+    assert_eq!((rig.report().counts.idle, rig.report().status), (200, Status::Ok));
+    rig.world().reads.clear();
+    rig.run(100.0);
+    let share = FILE_COST.as_secs_f64() * rig.world().reads.len() as f64 / 100.0;
+    assert!((0.00025..0.0005).contains(&share), "{share}");
+
+    rig.change(77, |queue| queue.post(1, true));
+    rig.run(60.0);
+    assert_eq!(rig.state(77), QpState::Stuck);
+}
+
+#[test]
+fn a_producer_index_that_goes_exactly_round_does_not_hide_a_stall_for_good() {
+    let mut rig = node(Settings { direct: false, ..Settings::default() }, 1);
+    rig.run(3.0);
+    rig.change(0, |queue| (queue.run_to(998), queue.post(1, true)));
+    rig.run(40.0);
+    assert_eq!(rig.kinds(), [EventKind::Stuck]);
+}
+
+#[test]
+fn memory_is_swept_and_only_the_files_confirm_a_stall() {
+    let mut rig = node(Settings::default(), 100);
+    rig.run(20.0);
+    assert!(rig.world().reads.len() < 40, "{:?}", rig.world().reads);
+    assert_eq!(
+        (rig.report().counts.idle, rig.report().processes[0].coverage.as_ref().unwrap().method),
+        (100, Method::Direct)
+    );
+
+    // A closed endpoint's memory holds still like a stall.
+    let mut freed = rig.world().queues.remove(5);
+    freed.change(|queue| queue.post(1, true));
+    rig.change(7, |queue| queue.post(1, true));
+    rig.run(13.0);
+    assert_eq!((rig.kinds(), rig.state(7)), (vec![EventKind::Stuck], QpState::Stuck));
+}
+
+#[test]
+fn the_files_take_over_where_memory_disagrees() {
+    let mut rig = node(Settings::default(), 2);
+    rig.run(3.0);
+    let dir = rig.world().queues[1].dir.clone();
+    rig.world()
+        .files
+        .extend([(format!("{dir}/prev_sw_pi"), "1000\n".into()), (format!("{dir}/available"), "1015\n".into())]);
+    rig.run(30.0);
+    assert_eq!(rig.kinds(), [EventKind::Stuck]);
+    let reason = rig.report().processes.remove(0).coverage.unwrap().reason.unwrap();
+    assert!(reason.contains("disagrees"), "{reason}");
+}
+
+#[test]
+fn a_hang_is_worth_a_burst_and_a_compute_phase_is_not() {
+    for (activity, stuck, most_reads) in [(Activity::Computing, 0, 60), (Activity::Polling, 200, 2000)] {
+        let mut rig = node(frugal(true), 200).real();
+        rig.run(5.0);
+        rig.activity = activity;
+        rig.world().reads.clear();
+        (0..200).for_each(|at| _ = rig.change(at, |queue| queue.post(1, true)));
+        rig.run(15.0);
+        assert_eq!(rig.report().counts.stuck, stuck, "{activity}");
+        assert!(rig.world().reads.len() < most_reads, "{activity}: {}", rig.world().reads.len());
+    }
+}
+
+#[test]
+fn a_process_whose_endpoints_vanish_is_listed_less_and_its_stall_is_still_found() {
+    let mut rig = node(Settings::default(), 3);
+    let mut closed = Vec::new();
+    let mut churn = |rig: &mut Rig| {
+        if rig.now.0.is_multiple_of(500) {
+            closed.extend(rig.world().queues.pop());
+            rig.world().add(1, SendQueue::new(Transport::RcMlx5, 0));
+        }
+    };
+    rig.run_with(120.0, &mut churn);
+    assert!(rig.world().listings < 15, "{}", rig.world().listings);
+    rig.change(0, |queue| queue.post(1, true));
+    rig.run_with(13.0, &mut churn);
+    assert_eq!(rig.kinds(), [EventKind::Stuck]);
+}

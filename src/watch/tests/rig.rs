@@ -1,0 +1,226 @@
+//! Drives the core as the pipeline does, with answers that the test chooses.
+
+use std::sync::MutexGuard;
+use std::time::Duration;
+
+use fake_vfs::{SendQueue, Transport};
+
+use super::world::{Shared, World};
+use crate::report::{Activity, Event, EventKind, KernelQp, Owner, QpState, Report, Scope, Source};
+use crate::units::{Pid, QpNum, Time};
+use crate::vfs::session::Session;
+use crate::watch::evidence::{Access, Evidence, Facts, ProcId};
+use crate::watch::order::{Cost, Order};
+use crate::watch::readings::{ActivityReading, PortReading};
+use crate::watch::{Rules, Settings, Watch};
+
+pub const ID: ProcId = ProcId(1);
+const STEP: Duration = Duration::from_millis(50);
+/// What a file read is taken to cost its reader.
+pub const FILE_COST: Duration = Duration::from_micros(40);
+
+pub struct Rig {
+    pub watch: Watch,
+    pub now: Time,
+    pub facts: Facts,
+    pub activity: Activity,
+    pub ports: Vec<PortReading>,
+    pub kernel: Vec<KernelQp>,
+    pub events: Vec<Event>,
+    pub orders: Vec<Order>,
+    pub evidence: Vec<(Time, Evidence)>,
+    world: Shared,
+    session: Session,
+}
+
+pub fn kernel_qp(number: u32, state: &str, psn: u32) -> KernelQp {
+    let (device, kind, state) = ("mlx5_0".into(), "RC".into(), state.into());
+    KernelQp {
+        device,
+        port: Some(1),
+        qp_num: QpNum(number),
+        peer_qp_num: Some(QpNum(7)),
+        kind,
+        state,
+        sq_psn: Some(psn),
+        rq_psn: Some(0),
+    }
+}
+
+pub fn port(state: &str, counters: &[(&str, u64)]) -> Vec<PortReading> {
+    let counters = counters.iter().map(|(name, value)| (name.to_string(), *value)).collect();
+    vec![PortReading {
+        device: "mlx5_0".into(),
+        port: 1,
+        state: Some(state.into()),
+        counters,
+        ..PortReading::default()
+    }]
+}
+
+impl Rig {
+    /// One process with no UCX library mapped, read through its files.
+    pub fn new() -> Self {
+        Self::with(Settings { direct: false, ..Settings::default() })
+    }
+
+    pub fn with(watch: Settings) -> Self {
+        let rules = Rules {
+            host: "n1".into(),
+            epoch: jiff::Timestamp::UNIX_EPOCH,
+            watch,
+            ports: Default::default(),
+            check: None,
+            job: None,
+        };
+        let world = Shared::default();
+        let facts = Facts {
+            pid: Pid(42),
+            alive: true,
+            owner: Owner { uid: 1001, job: Some("9912".into()), ..Owner::default() },
+            command: Some("lmp".into()),
+            rank: Some(3),
+            ucx: false,
+            other_rdma: false,
+            devices: Vec::new(),
+            stopped: false,
+            access: Access::Tree { source: Source::Mount, path: "/tmp/ucx/42".into(), mount: 1 },
+        };
+        let session = Session::new(Box::new(world.clone()), Some(Pid(std::process::id())));
+        let (now, ports, kernel, events, orders, evidence) = Default::default();
+        let mut rig = Self {
+            watch: Watch::new(rules),
+            now,
+            facts,
+            activity: Activity::Polling,
+            ports,
+            kernel,
+            events,
+            orders,
+            evidence,
+            world,
+            session,
+        };
+        rig.update(|_| {});
+        rig.tell(Evidence::Searched(Vec::new()));
+        rig
+    }
+
+    /// The same with UCX mapped, so that a stall needs confirming.
+    pub fn real(mut self) -> Self {
+        self.update(|facts| (facts.ucx, facts.devices) = (true, vec!["mlx5_0".into()]));
+        self
+    }
+
+    pub fn world(&self) -> MutexGuard<'_, World> {
+        self.world.0.lock().unwrap()
+    }
+
+    /// Adds a queue that has been in use, and is idle.
+    pub fn add(&mut self, worker: u32, transport: Transport) -> usize {
+        let mut queue = SendQueue::new(transport, 0);
+        queue.run_to(999);
+        self.world().add(worker, queue)
+    }
+
+    pub fn add_stalled(&mut self, transport: Transport) -> usize {
+        let at = self.add(1, transport);
+        self.change(at, |queue| queue.post(1, true));
+        at
+    }
+
+    pub fn change<T>(&mut self, at: usize, change: impl FnOnce(&mut SendQueue) -> T) -> T {
+        self.world().queues[at].change(change)
+    }
+
+    /// A round of healthy traffic.
+    pub fn exchange(&mut self, at: usize) {
+        let tail = self.now.0 / 50 % 7;
+        self.change(at, |queue| {
+            (0..3).for_each(|_| _ = queue.post(1, false));
+            queue.post(1, true);
+            queue.drain();
+            // Verbs shows nothing of a round that ends as the last one did.
+            (0..tail).for_each(|_| _ = queue.post(1, false));
+        });
+    }
+
+    pub fn update(&mut self, change: impl FnOnce(&mut Facts)) {
+        change(&mut self.facts);
+        self.tell(Evidence::Found(ID, self.facts.clone()));
+    }
+
+    pub fn tell(&mut self, evidence: Evidence) {
+        self.events.extend(self.watch.observe(self.now, &evidence));
+        self.evidence.push((self.now, evidence));
+    }
+
+    pub fn run(&mut self, seconds: f64) {
+        self.run_with(seconds, |_| {});
+    }
+
+    /// `each` is called every 50 ms.
+    pub fn run_with(&mut self, seconds: f64, mut each: impl FnMut(&mut Self)) {
+        let end = self.now + Duration::from_secs_f64(seconds);
+        while self.now < end {
+            each(self);
+            if self.now.0.is_multiple_of(1000) {
+                self.tell(Evidence::Tick);
+            }
+            for order in self.watch.plan(self.now).orders {
+                let before = self.world().reads.len();
+                let evidence = self.answer(&order);
+                let files = FILE_COST * (self.world().reads.len() - before) as u32;
+                self.watch.charge(&evidence, Cost { files, ..Cost::default() });
+                self.tell(evidence);
+                self.orders.push(order);
+            }
+            self.now = self.now + STEP;
+        }
+    }
+
+    fn answer(&mut self, order: &Order) -> Evidence {
+        match order {
+            Order::Look(id, order) => Evidence::Look(*id, self.session.look(order).0),
+            Order::Ports => Evidence::Ports(self.ports.clone()),
+            Order::DeviceQps(device) => {
+                Evidence::DeviceQps(device.clone(), self.kernel.iter().map(|qp| (self.facts.pid, qp.clone())).collect())
+            }
+            Order::KernelQp(id, device, number) => Evidence::KernelQp(
+                *id,
+                device.clone(),
+                *number,
+                self.kernel.iter().find(|qp| qp.qp_num == *number).cloned(),
+            ),
+            Order::Activity(id, _) => {
+                let activity = self.activity;
+                let (works, gpu) = (matches!(activity, Activity::Computing | Activity::Io), activity == Activity::Gpu);
+                let library = (activity == Activity::Polling).then(|| "libucp".into());
+                Evidence::Activity(
+                    *id,
+                    ActivityReading {
+                        activity,
+                        works,
+                        gpu,
+                        library,
+                        io_bytes: None,
+                        detail: "as the test says".into(),
+                    },
+                )
+            }
+        }
+    }
+
+    pub fn report(&self) -> Report {
+        self.watch.report(self.now, &Scope::default(), true)
+    }
+
+    pub fn state(&self, at: usize) -> QpState {
+        let dir = self.world().queues[at].dir.clone();
+        self.report().qps.iter().find(|qp| qp.path.ends_with(&dir)).unwrap().state
+    }
+
+    pub fn kinds(&self) -> Vec<EventKind> {
+        self.events.iter().map(|event| event.event).collect()
+    }
+}

@@ -1,0 +1,226 @@
+//! One stall, from its first sample to its last event.
+
+use fake_vfs::{SendQueue, Transport};
+
+use super::rig::{ID, Rig, kernel_qp, port};
+use crate::report::EventKind::*;
+use crate::report::{self, Activity, Cause, QpState, Scope, Status, Visibility};
+use crate::units::Span;
+use crate::watch::Settings;
+use crate::watch::evidence::Evidence;
+
+fn stalled(transport: Transport) -> Rig {
+    let mut rig = Rig::new();
+    rig.add_stalled(transport);
+    rig
+}
+
+fn set_file(rig: &mut Rig, name: &str, content: Option<&str>) {
+    let mut world = rig.world();
+    let path = format!("{}/{name}", world.queues[0].dir);
+    match content {
+        Some(content) => world.files.insert(path, content.into()),
+        None => world.files.remove(&path),
+    };
+}
+
+#[test]
+fn an_hour_of_keepalives_gives_one_stuck_event_and_an_exit_one_gone() {
+    let mut rig = stalled(Transport::RcMlx5);
+    rig.run(9.9);
+    assert_eq!((rig.state(0), rig.report().status), (QpState::Suspect, Status::Ok));
+    rig.run_with(3600.0, |rig| _ = rig.now.0.is_multiple_of(20_000) && rig.change(0, SendQueue::keepalive));
+    assert_eq!((rig.kinds(), rig.events[0].time.as_second(), rig.report().status), (vec![Stuck], 10, Status::Critical));
+    rig.tell(Evidence::Left(ID));
+    assert_eq!((rig.kinds(), &rig.events[0].id), (vec![Stuck, Gone], &rig.events[1].id));
+}
+
+#[test]
+fn one_torn_or_unreadable_sample_does_not_end_a_stall() {
+    let mut rig = stalled(Transport::RcMlx5);
+    rig.run(12.0);
+    for (file, content) in [("prev_sw_pi", "1001\n"), ("available", "10"), ("available", "junk\n")] {
+        set_file(&mut rig, file, Some(content));
+        rig.run(0.05);
+        set_file(&mut rig, file, None);
+        rig.run(14.95);
+        assert_eq!((rig.kinds(), rig.state(0)), (vec![Stuck], QpState::Stuck), "{file}");
+    }
+}
+
+#[test]
+fn a_new_qp_at_a_stuck_ones_address_is_no_recovery() {
+    let mut rig = stalled(Transport::RcMlx5);
+    rig.run(12.0);
+    rig.change(0, SendQueue::drain);
+    rig.world().queues[0].number = 0x999;
+    rig.run(3.0);
+    let qp = rig.report().qps.remove(0);
+    assert_eq!((rig.kinds(), qp.qp_num.unwrap().0, qp.state), (vec![Stuck, Gone], 0x999, QpState::Idle));
+    assert_ne!(Some(qp.id), rig.events[0].id);
+}
+
+#[test]
+fn only_seconds_of_suspicion_leave_a_trace_of_an_exit() {
+    for (activity, seconds, events) in
+        [(Activity::Polling, 8.6, vec![Lost]), (Activity::Polling, 1.5, vec![]), (Activity::Computing, 8.6, vec![])]
+    {
+        let mut rig = stalled(Transport::RcMlx5).real();
+        rig.activity = activity;
+        rig.run(seconds);
+        rig.tell(Evidence::Left(ID));
+        assert_eq!(rig.kinds(), events, "{activity} for {seconds} s");
+    }
+}
+
+#[test]
+fn time_spent_unpolled_does_not_count() {
+    let mut rig = stalled(Transport::RcMlx5).real();
+    rig.activity = Activity::Computing;
+    rig.run(100.0);
+    let report = rig.report();
+    assert_eq!(
+        (report.qps[0].state, report.qps[0].cause, report.status),
+        (QpState::Unpolled, Some(Cause::NotPolling), Status::Ok)
+    );
+    rig.activity = Activity::Polling;
+    rig.run(9.0);
+    assert_eq!(rig.kinds(), []);
+    rig.run(5.0);
+    assert_eq!(rig.kinds(), [Stuck]);
+}
+
+#[test]
+fn a_site_can_have_a_long_unpolled_wait_warn() {
+    let mut rig = Rig::with(Settings { unpolled_warn_after: Some(Span::secs(60)), ..Settings::default() }).real();
+    rig.add_stalled(Transport::RcMlx5);
+    rig.activity = Activity::Sleeping;
+    rig.run(59.0);
+    assert_eq!(rig.report().status, Status::Ok);
+    rig.run(10.0);
+    assert_eq!((rig.kinds(), rig.report().status), (vec![Unpolled], Status::Warning));
+}
+
+#[test]
+fn with_no_activity_a_stall_is_unconfirmed_until_its_port_goes_down() {
+    let mut rig = stalled(Transport::RcMlx5).real();
+    (rig.activity, rig.ports) = (Activity::Unknown, port("active", &[]));
+    rig.run(30.0);
+    let report = rig.report();
+    assert_eq!(
+        (rig.kinds(), report.qps[0].state, report.status, report.complete),
+        (vec![Unconfirmed], QpState::Suspect, Status::Warning, false)
+    );
+    assert!(report::legacy::line(&report.qps[0], false).unwrap().contains(" - stuck (path="));
+    rig.ports = port("down", &[]);
+    rig.run(8.0);
+    assert_eq!((rig.kinds(), rig.events[2].cause), (vec![Unconfirmed, PortDown, Stuck], Some(Cause::LinkDown)));
+    assert_eq!(rig.events[1].processes[0].rank, Some(3));
+}
+
+#[test]
+fn polling_confirms_only_the_worker_that_can_be_the_one_polled() {
+    for (neighbour, activity, event) in
+        [(2, Activity::Polling, Unconfirmed), (1, Activity::Unknown, Stuck), (1, Activity::Polling, Stuck)]
+    {
+        let mut rig = stalled(Transport::RcMlx5).real();
+        rig.activity = activity;
+        let busy = rig.add(neighbour, Transport::RcMlx5);
+        rig.run_with(20.0, |rig| rig.exchange(busy));
+        assert_eq!(rig.kinds(), [event], "worker {neighbour}, {activity}");
+    }
+}
+
+#[test]
+fn acknowledgements_on_ud_do_not_show_that_a_worker_is_polled() {
+    let mut rig = stalled(Transport::RcMlx5).real();
+    rig.activity = Activity::Computing;
+    let ud = rig.add(1, Transport::Ud);
+    rig.run_with(30.0, |rig| rig.exchange(ud));
+    assert_eq!((rig.kinds(), rig.state(0)), (vec![], QpState::Unpolled));
+}
+
+#[test]
+fn a_full_verbs_queue_is_healthy_while_the_kernel_sends_new_packets() {
+    let mut rig = stalled(Transport::RcVerbs).real();
+    rig.run_with(300.0, |rig| rig.kernel = vec![kernel_qp(0x100, "RTS", (rig.now.0 * 100) as u32 % (1 << 24))]);
+    assert_eq!(rig.kinds(), []);
+    // Retransmissions go back and forth within the window.
+    let last = rig.kernel[0].sq_psn.unwrap();
+    rig.run_with(20.0, |rig| rig.kernel[0].sq_psn = Some(last - (rig.now.0 / 50 % 7) as u32 * 9));
+    assert_eq!((rig.kinds(), rig.report().qps[0].peer_qp_num.map(|peer| peer.0)), (vec![Stuck], Some(7)));
+}
+
+#[test]
+fn a_verbs_queue_of_another_length_is_never_stuck_for_being_idle() {
+    for capacity in [64, 128, 300, 512] {
+        let mut rig = Rig::new();
+        let mut queue = SendQueue::new(Transport::RcVerbs, 0).with_capacity(capacity);
+        (0..5).for_each(|_| _ = queue.post(1, false));
+        (0..2).for_each(|_| _ = rig.world().add(1, queue.clone()));
+        rig.run(30.0);
+        assert_eq!(
+            (rig.kinds(), rig.report().status, rig.report().counts.unknown),
+            (vec![], Status::Ok, 2),
+            "{capacity}"
+        );
+        rig.change(0, |queue| while queue.post(1, true) {});
+        rig.run(13.0);
+        assert_eq!((rig.kinds(), rig.state(0)), (vec![Stuck], QpState::Stuck), "{capacity}");
+    }
+}
+
+#[test]
+fn a_stop_makes_a_process_unresponsive_and_is_not_counted_against_its_qps() {
+    let mut rig = stalled(Transport::RcMlx5);
+    rig.run(3.0);
+    rig.update(|facts| facts.stopped = true);
+    let orders = rig.orders.len();
+    rig.run(600.0);
+    let report = rig.report();
+    assert_eq!(
+        (report.processes[0].visibility, report.counts.unknown, report.status),
+        (Visibility::Unresponsive, 1, Status::Unknown)
+    );
+    assert!(!rig.orders[orders..].iter().any(|order| matches!(order, crate::watch::order::Order::Look(..))));
+    rig.update(|facts| facts.stopped = false);
+    rig.run(2.0);
+    assert_eq!(rig.kinds(), [Unresponsive, Responsive]);
+}
+
+#[test]
+fn a_blind_spot_does_not_hide_a_stuck_qp() {
+    let mut rig = stalled(Transport::DcMlx5);
+    rig.run(11.0);
+    rig.tell(Evidence::Silent(ID));
+    assert_eq!((rig.report().status, rig.report().complete), (Status::Critical, false));
+}
+
+#[test]
+fn people_read_the_verdict_first_and_its_evidence_on_request() {
+    let mut rig = stalled(Transport::DcMlx5).real();
+    rig.add(1, Transport::DcMlx5);
+    rig.update(|facts| facts.command = Some("lmp\x1b[2J".into()));
+    rig.run_with(12.0, |rig| rig.ports = port("active", &[("local_ack_timeout_err", rig.now.0)]));
+    let report = rig.watch.report(rig.now, &Scope::default(), false);
+    let explanation = rig.watch.explain(rig.now, &Scope::default(), "0x100").unwrap();
+    insta::assert_snapshot!(report::print::report(&report, false) + "\n" + &report::print::explanation(&explanation));
+    assert!(rig.watch.explain(rig.now, &Scope { uid: Some(1002), job: None }, "0x100").is_err());
+}
+
+#[test]
+fn evidence_alone_replays_to_the_same_report_and_a_cut_is_told() {
+    let mut rig = stalled(Transport::RcVerbs).real();
+    let busy = rig.add(1, Transport::RcMlx5);
+    rig.run_with(30.0, |rig| rig.exchange(busy));
+    rig.tell(Evidence::Tick);
+    let mut writer = crate::recording::Writer::new(Vec::new(), rig.watch.rules()).unwrap();
+    rig.evidence.iter().for_each(|(time, evidence)| writer.write(*time, evidence).unwrap());
+    let file = writer.finish().unwrap();
+    let json = |report| serde_json::to_value(report).unwrap();
+    assert_eq!(json(crate::recording::replay(&file[..], true).unwrap()), json(rig.report()));
+    for length in (file.len() * 3 / 4..file.len()).step_by(97).chain([file.len() - 1]) {
+        let report = crate::recording::replay(&file[..length], true).unwrap();
+        assert_eq!((report.status, report.complete), (Status::Critical, false), "cut at {length}");
+    }
+}
