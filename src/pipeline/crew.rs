@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use tokio::sync::mpsc;
 
+use crate::node::activity::is_frozen;
 use crate::node::discovery::{Findings, Ids, Key, Search, Target, blind_spot};
 use crate::reader::child::{Child, Serial, Word};
 use crate::reader::protocol::{Reply, Request};
@@ -12,9 +13,11 @@ use crate::units::{Pid, Time};
 use crate::watch::evidence::{Evidence, Look, ProcId, Trouble};
 use crate::watch::order::{Cost, Order};
 
-/// A reader with work in hand that says nothing for this long has been stopped. The scout is asked less often.
-const READER_SILENCE: Duration = Duration::from_millis(2500);
-const SCOUT_SILENCE: Duration = Duration::from_secs(20);
+/// A reader with work in hand that says nothing for this long may have been stopped.
+const READER_SILENCE: Duration = Duration::from_secs(2);
+/// The scout's answer on the ports serves as its sign of life, and can take a second itself.
+const SCOUT_SILENCE: Duration = Duration::from_secs(3);
+const MOST_REPRIEVES: u8 = 7;
 const BACK_OFF: std::ops::RangeInclusive<Duration> = Duration::from_millis(250)..=Duration::from_secs(30);
 /// Killed readers of one user that the kernel has not let go of. Beyond this, none is started.
 const MOST_UNREAPED: usize = 4;
@@ -48,6 +51,7 @@ struct Post {
     silent: BTreeSet<ProcId>,
     /// Since when a word from it is due.
     expected: Option<Time>,
+    reprieves: u8,
     started: Time,
     back_off: Duration,
     retry: Time,
@@ -105,13 +109,8 @@ impl Crew {
                 _ => {}
             }
         }
-        // After a pause of our own, what they have said is still on its way.
-        let overdue =
-            |(ids, post): (&Option<Ids>, &mut Post)| match post.deadline(*ids).filter(|deadline| *deadline <= now) {
-                Some(deadline) if now - deadline > Duration::from_millis(500) => post.expected.replace(now).and(None),
-                deadline => deadline.map(|_| *ids),
-            };
-        self.posts.iter_mut().filter_map(overdue).collect::<Vec<_>>().into_iter().for_each(|ids| self.lose(ids, now));
+        let overdue = self.posts.iter_mut().filter_map(|(ids, post)| post.is_lost(*ids, now).then_some(*ids));
+        overdue.collect::<Vec<_>>().into_iter().for_each(|ids| self.lose(ids, now));
         if self.posts.get(&None).is_some_and(|scout| scout.child.is_none() && scout.retry <= now) {
             self.gathered.scout_replaced = self.staff(None, now).is_ok();
         }
@@ -127,7 +126,7 @@ impl Crew {
             (Reply::Evidence(Evidence::Silent(id), _), _) => post.awaited.remove(id) && post.silent.insert(*id),
             _ => false,
         };
-        post.expected = (!post.awaited.is_empty()).then_some(now);
+        (post.expected, post.reprieves) = ((!post.awaited.is_empty()).then_some(now), 0);
         match reply {
             Reply::Evidence(evidence, cost) if wanted => self.gathered.evidence.push((evidence, cost)),
             Reply::Findings(findings) if wanted => self.take_findings(findings),
@@ -242,6 +241,15 @@ impl Crew {
 impl Post {
     fn deadline(&self, ids: Option<Ids>) -> Option<Time> {
         Some(self.expected? + if ids.is_some() { READER_SILENCE } else { SCOUT_SILENCE })
+    }
+
+    /// A reader that is late and not stopped is starved of CPU, or we were, and a new one would fare no better.
+    fn is_lost(&mut self, ids: Option<Ids>, now: Time) -> bool {
+        if self.deadline(ids).is_none_or(|deadline| now < deadline) {
+            return false;
+        }
+        (self.expected, self.reprieves) = (Some(now), self.reprieves + 1);
+        self.reprieves > MOST_REPRIEVES || self.child.as_ref().is_some_and(|child| is_frozen(child.pid))
     }
 
     fn close(&mut self, id: ProcId) {

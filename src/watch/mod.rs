@@ -2,6 +2,7 @@
 //!
 //! Verdicts depend on the evidence alone, never on the plan, so a recording replays to the same ones.
 
+mod completion;
 mod context;
 mod describe;
 mod errands;
@@ -186,51 +187,9 @@ impl Watch {
         Plan { orders, next }
     }
 
-    /// Whether every process found at the start has answered, or is known not to.
-    pub fn is_settled(&self) -> bool {
-        let waits =
-            |process: &Process| process.is_observed() && process.answered.is_none() && process.trouble.is_none();
-        self.blind_spots.is_some() && !self.processes.range(..=self.first_found).any(|(_, process)| waits(process))
-    }
-
     /// How many processes and queues it holds.
     pub fn size(&self) -> usize {
         self.processes.values().map(|process| 1 + process.queues.len()).sum()
-    }
-
-    /// For a check: how many QPs have been read, of how many.
-    pub fn examined(&self) -> (usize, usize) {
-        let observed = self
-            .processes
-            .range(..=self.first_found)
-            .map(|(_, process)| process)
-            .filter(|process| process.is_observed());
-        observed.fold((0, 0), |(read, all), process| {
-            (read + process.queues.len().saturating_sub(process.pace.unexamined), all + process.queues.len())
-        })
-    }
-
-    /// For a check whose interval is over: whether waiting longer could still change the report.
-    pub fn has_open_questions(&self) -> bool {
-        let open = |process: &Process| {
-            // A queue that has waited since its first reading, and is not yet decided.
-            let undecided = |queue: &queue::Queue| match queue.stall.as_deref() {
-                Some(stall) => stall.from_the_start && stall.excused.is_zero() && process.is_undecided(queue, stall),
-                None => {
-                    queue.is_unproven()
-                        && process.owes(queue).is_some_and(|owed| {
-                            owed == rules::Owed::Yes
-                                || queue.last.is_some_and(sample::Counters::is_verbs) && !queue.still
-                        })
-                }
-            };
-            let unread = process.trouble.is_none() && (process.answered.is_none() || process.pace.unexamined > 0);
-            let overdue = process.pace.busy
-                && process.pace.ordered.is_some_and(|time| self.context.now - time > Duration::from_millis(500));
-            process.is_observed() && (unread || overdue || process.queues.iter().any(undecided))
-                || process.pace.activity_busy && process.activity.is_none()
-        };
-        self.errands.ports_read.is_none() || self.processes.values().any(open)
     }
 
     fn with(&mut self, id: ProcId, act: impl FnOnce(&mut Process, &mut Context)) {
@@ -247,6 +206,9 @@ impl Watch {
                 .is_some_and(|reading| !reading.works && reading.activity != Activity::Unknown);
             if waits && self.jobs.silence(&process.facts.owner, self.context.now).is_some() {
                 process.review_errors(&mut self.context);
+            }
+            if process.trouble.is_some() {
+                process.review_visibility(&mut self.context);
             }
         }
     }

@@ -38,7 +38,7 @@ impl Watch {
             let tally = process.tally();
             total += tally;
             in_error += process.kernel.all().filter(|shown| shown.error_told).count() as u64;
-            unread += u64::from(process.is_observed() && process.answered.is_none() && process.trouble.is_none());
+            unread += u64::from(process.is_observed() && process.is_unread());
             report.processes.push(process.summarize(&tally, now));
         }
         report.processes.sort_by_key(|process| process.pid);
@@ -77,6 +77,10 @@ impl Watch {
         if unread > 0 {
             findings.push(finding(Status::Unknown, true, format!("{} not read yet", count(unread, "process")), ""));
         }
+        if let open @ 1.. = if context.is_check() { self.left_open(now, scope) } else { 0 } {
+            let text = format!("{} with a wait that there was no time to decide", count(open, "process"));
+            findings.push(finding(Status::Unknown, true, text, "check again, with a longer interval"));
+        }
         if let Some(job) = scope.job.as_ref().filter(|_| report.processes.is_empty()) {
             findings.push(finding(
                 Status::Unknown,
@@ -98,7 +102,9 @@ impl Watch {
                 Visibility::Unresponsive => {
                     (Status::Unknown, "unresponsive", "a stopped process is watched again once it continues")
                 }
-                Visibility::Denied => (Status::Unknown, "denied", "run as root, or as the user who owns the tree"),
+                Visibility::Denied => {
+                    (Status::Unknown, "denied", "each process's `reason` says what keeps it from being read")
+                }
                 Visibility::NoVfs => (
                     Status::Unknown,
                     "with UCX and no VFS",

@@ -117,7 +117,7 @@ impl Process {
         // After a queue has vanished under a read, nothing is read in its turn until a new listing.
         let paused = pace.vanished > pace.listed;
         let listing_due = match pace.vanished.filter(|_| paused) {
-            Some(vanished) => Some(vanished + 2 * context.interval()),
+            Some(vanished) => Some(vanished + pace.back_off.max(2 * context.interval())),
             None => pace.listed.map(|time| context.on_beat(time + pace.listing_period(share, context.interval()))),
         };
         let list = routine && Some(now) >= listing_due || ending && pace.back_off.is_zero();
@@ -217,7 +217,7 @@ impl Process {
                 }
                 Condition::Slipped => 1 << 10,
                 _ if !queue.moving && waits() => 1 << 10,
-                _ if wary && !queue.notes.established && !queue.moving => continue,
+                _ if wary && !queue.notes.established => continue,
                 _ if queue.moving => 3,
                 _ if context.is_check() && age < context.stuck_after() / 4 => continue,
                 _ => 1,

@@ -15,6 +15,9 @@ use super::stall::{Stall, Standing, Told};
 use crate::report::{Activity, EventKind, Source, Visibility};
 use crate::units::Time;
 
+/// A process takes its tree down as it exits, and may be seen for this long after.
+const LONGEST_EXIT: std::time::Duration = std::time::Duration::from_secs(3);
+
 pub struct Process {
     pub facts: Facts,
     pub ifaces: Vec<Interface>,
@@ -22,6 +25,8 @@ pub struct Process {
     /// Positions of the queues that have a stall.
     pub stalled: Vec<u32>,
     pub trouble: Option<Trouble>,
+    /// Since when it has had trouble, and whether it has lived on for too long to be exiting.
+    troubled: Option<(Time, bool)>,
     pub silent: bool,
     /// When its tree last answered.
     pub answered: Option<Time>,
@@ -63,6 +68,7 @@ impl Process {
             queues: Vec::new(),
             stalled: Vec::new(),
             trouble: None,
+            troubled: None,
             silent: false,
             answered: None,
             interrupted: false,
@@ -94,7 +100,15 @@ impl Process {
         let dead = (Visibility::Stale, Some("the process has exited and left its tree behind"));
         let no_vfs = (Visibility::NoVfs, Some("it runs UCX and publishes no VFS"));
         let unresponsive = |reason| (Visibility::Unresponsive, Some(reason));
+        let outlived = self.facts.alive && self.troubled.is_some_and(|troubled| troubled.1);
         match (&self.facts.access, &self.trouble) {
+            (_, Some(Trouble::Disconnected)) if outlived && self.facts.ucx => {
+                (Visibility::NoVfs, Some("it runs on, and its VFS has been disconnected"))
+            }
+            (_, Some(Trouble::Unmounted)) if outlived && self.source() != Some(Source::Directory) => (
+                Visibility::Denied,
+                Some("its tree is not where its mount is listed, or /proc hides it from its own user"),
+            ),
             (Access::Stale, _) | (_, Some(Trouble::Disconnected)) => dead,
             (Access::OptedOut(why), _) => (Visibility::OptedOut, Some(why)),
             (Access::Hidden, _) => unresponsive("its files in /proc do not answer"),
@@ -141,7 +155,7 @@ impl Process {
 
     pub fn update(&mut self, facts: Facts, context: &mut Context) {
         if facts.access != self.facts.access {
-            (self.trouble, self.pace) = (None, self.pace.restarted());
+            (self.trouble, self.troubled, self.pace) = (None, None, self.pace.restarted());
         }
         self.facts = facts;
         self.review_visibility(context);
@@ -149,6 +163,11 @@ impl Process {
 
     /// Tells of a change in whether it answers, and lets go of queues that can never be read again.
     pub fn review_visibility(&mut self, context: &mut Context) {
+        self.troubled = self
+            .trouble
+            .as_ref()
+            .map(|_| self.troubled.map_or(context.now, |troubled| troubled.0))
+            .map(|since| (since, context.now - since >= LONGEST_EXIT));
         let visibility = self.visibility().0;
         self.interrupted |= visibility != Visibility::Observed;
         match visibility {
@@ -239,7 +258,11 @@ impl Process {
                         (queue.iface, queue.notes.established) = (at, true);
                         queue
                     }
-                    None => Queue::new(name.clone(), at, context.next_serial()),
+                    None => {
+                        let mut queue = Queue::new(name.clone(), at, context.next_serial());
+                        queue.unproven = self.answered.is_none();
+                        queue
+                    }
                 });
             }
             let old = was.map(|was| &self.ifaces[was as usize]);
@@ -277,11 +300,14 @@ impl Process {
         for sample in &look.samples {
             let at = sample.queue as usize;
             let Some(queue) = self.queues.get(at) else { continue };
+            let established = queue.notes.established;
             if queue.is_ended_by(sample) {
                 self.part_with(queue, false, context);
                 self.queues[at] = Queue::new(queue.name.clone(), queue.iface, context.next_serial());
             }
-            vanished |= sample.reading == Reading::Failed(Fault::Vanished);
+            // Among queues that are known to come and go, a young one's end is no news.
+            vanished |=
+                sample.reading == Reading::Failed(Fault::Vanished) && (established || self.pace.back_off.is_zero());
             let queue = &mut self.queues[at];
             let iface = &mut self.ifaces[queue.iface as usize];
             let outcome = queue.take(now, sample, &iface.length, grace);

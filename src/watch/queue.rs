@@ -29,6 +29,8 @@ pub struct Queue {
     pub still: bool,
     /// It completed something between the last two readings, or a moment before.
     pub moving: bool,
+    /// It was in its process's first listing, and may have been waiting ever since.
+    pub unproven: bool,
     progressed: Option<Time>,
     keepalives: Keepalives,
     /// Kept from the second reading that shows it waiting.
@@ -72,6 +74,7 @@ impl Queue {
             condition: Condition::Unexamined,
             still: false,
             moving: false,
+            unproven: false,
             progressed: None,
             keepalives: Keepalives::default(),
             stall: None,
@@ -103,6 +106,7 @@ impl Queue {
         if outcome.moved {
             self.progressed = Some(now);
         }
+        self.unproven = self.unproven && !outcome.moved && rules::owed(counters, length).0 != Owed::No;
         self.moving = self.progressed.is_some_and(|time| now - time < grace || time == now);
         self.initial_ci = self.initial_ci.or(counters.ci());
         (self.last, self.seen, self.method, self.condition) = (Some(counters), now, sample.method, Condition::Readable);
@@ -133,7 +137,7 @@ impl Queue {
             let step = rules::step(last, counters);
             let waited = || self.condition == Condition::Readable && may_stall(last, rules::owed(last, length).0);
             if step == Step::Still && now > self.seen && may_stall(counters, owed) && waited() {
-                let mut stall = Stall::begin(self.seen, self.method, last, self.progressed.is_none());
+                let mut stall = Stall::begin(self.seen, self.method, last);
                 stall.hold(now, method, counters);
                 self.stall = Some(Box::new(stall));
             }
@@ -174,13 +178,8 @@ impl Queue {
 
     /// Other evidence has shown that the queue moves, although its counters look the same.
     pub fn acquit(&mut self, now: Time) -> Option<Box<Stall>> {
-        (self.progressed, self.moving, self.still, self.seen) = (Some(now), true, false, now);
+        (self.progressed, self.moving, self.still, self.unproven, self.seen) = (Some(now), true, false, false, now);
         self.stall.take()
-    }
-
-    /// Whether it gives counters and has never been seen to move.
-    pub fn is_unproven(&self) -> bool {
-        self.progressed.is_none() && self.condition == Condition::Readable
     }
 
     pub fn told(&self) -> Told {

@@ -26,8 +26,7 @@ pub struct Stall {
     pub confirmed: Option<Time>,
     /// Time in which the process was shown not to poll, or did not run.
     pub excused: Duration,
-    /// The queue was never seen to move.
-    pub from_the_start: bool,
+
     pub standing: Standing,
     pub cause: Cause,
     pub told: Told,
@@ -71,7 +70,7 @@ pub enum Told {
 }
 
 impl Stall {
-    pub fn begin(since: Time, method: Method, first: Counters, from_the_start: bool) -> Self {
+    pub fn begin(since: Time, method: Method, first: Counters) -> Self {
         Self {
             since,
             first,
@@ -81,7 +80,7 @@ impl Stall {
             doubted: 0,
             confirmed: None,
             excused: Duration::ZERO,
-            from_the_start,
+
             standing: Standing::Pending,
             cause: Cause::Unknown,
             told: Told::Nothing,

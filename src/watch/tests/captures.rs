@@ -58,10 +58,17 @@ fn rig() -> Rig {
 fn play(scenario: &str) -> Rig {
     let mut rig = rig();
     let log = read(scenario, "events.txt");
-    let times: Vec<f64> = log
-        .lines()
-        .filter(|line| line.contains(" sample "))
-        .map(|line| line.split(' ').next().unwrap().parse().unwrap())
+    let times: Vec<f64> = (1..=3)
+        .map(|at| {
+            log.lines()
+                .find(|line| line.contains(&format!(" sample {at}")))
+                .unwrap()
+                .split(' ')
+                .next()
+                .unwrap()
+                .parse()
+                .unwrap()
+        })
         .collect();
     for (at, seconds) in [(1, times[1] - times[0]), (2, times[2] - times[1]), (3, 1.5)] {
         let sample = read(scenario, &format!("{at}.tsv"));

@@ -141,7 +141,9 @@ impl Rig {
             queue.post(1, true);
             queue.drain();
             // Verbs shows nothing of a round that ends as the last one did.
-            (0..tail).for_each(|_| _ = queue.post(1, false));
+            if queue.transport().is_rc() {
+                (0..tail).for_each(|_| _ = queue.post(1, false));
+            }
         });
     }
 

@@ -7,7 +7,7 @@ use crate::report::EventKind::*;
 use crate::report::{self, Activity, Cause, QpState, Scope, Status, Visibility};
 use crate::units::Span;
 use crate::watch::Settings;
-use crate::watch::evidence::Evidence;
+use crate::watch::evidence::{Evidence, Look, Trouble};
 
 fn stalled(transport: Transport) -> Rig {
     let mut rig = Rig::new();
@@ -186,6 +186,35 @@ fn a_stop_makes_a_process_unresponsive_and_is_not_counted_against_its_qps() {
     rig.update(|facts| facts.stopped = false);
     rig.run(2.0);
     assert_eq!(rig.kinds(), [Unresponsive, Responsive]);
+}
+
+#[test]
+fn a_check_that_ends_before_a_wait_from_its_start_is_decided_is_no_all_clear() {
+    for (stalled_at, status) in [(0.0, Status::Unknown), (3.0, Status::Ok)] {
+        let mut rig = Rig::new();
+        rig.watch.rules_mut().check = Some(Span::secs(10));
+        rig.add(1, Transport::RcMlx5);
+        rig.run(stalled_at);
+        rig.change(0, |queue| queue.post(1, true));
+        rig.run(8.0);
+        assert_eq!(
+            (rig.state(0), rig.report().status, rig.watch.has_open_questions()),
+            (QpState::Suspect, status, status != Status::Ok)
+        );
+    }
+}
+
+#[test]
+fn a_process_that_outlives_its_tree_is_a_blind_spot_and_not_stale() {
+    for (trouble, visibility) in [(Trouble::Disconnected, Visibility::NoVfs), (Trouble::Unmounted, Visibility::Denied)]
+    {
+        let mut rig = Rig::new().real();
+        rig.tell(Evidence::Look(ID, Look { trouble: Some(trouble), ..Look::default() }));
+        assert_eq!(rig.report().processes[0].visibility, Visibility::Stale);
+        rig.now = rig.now + Span::secs(3).0;
+        rig.tell(Evidence::Tick);
+        assert_eq!((rig.report().processes[0].visibility, rig.report().status), (visibility, Status::Unknown));
+    }
 }
 
 #[test]
