@@ -28,9 +28,9 @@ const SAVE_EVERY: Duration = Duration::from_secs(300);
 pub struct Request {
     job: Option<String>,
     uid: Option<u32>,
-    /// From the prolog: whatever is remembered under this id was an earlier run.
+    /// From a hook: what is remembered under this id belongs to a run that is over.
     #[serde(default)]
-    start: bool,
+    forget: bool,
     /// From a hook: the scheduler's name for this node.
     host: Option<String>,
 }
@@ -117,14 +117,14 @@ impl Summaries {
 
     /// `scope.uid` is `None` for root and the daemon's own user, who alone may change anything.
     pub async fn answer(&self, scope: &Scope, request: Request) -> anyhow::Result<serde_json::Value> {
-        ensure!(scope.uid.is_none() || !(request.start || request.host.is_some()), "only root may change a summary");
+        ensure!(scope.uid.is_none() || !(request.forget || request.host.is_some()), "only root may change a summary");
         if let Some(host) = request.host.filter(|_| self.hub.config.borrow().daemon.host.is_none()) {
             ensure!(host.len() <= 255, "`host` is too long");
             self.hub.watch.borrow_mut().set_host(host);
         }
         let mut book = self.book.borrow_mut();
-        if request.start {
-            book.forget(&request.uid.zip(request.job.clone()).context("`start` needs `job` and `uid`")?);
+        if request.forget {
+            book.forget(&request.uid.zip(request.job.clone()).context("`forget` needs `job` and `uid`")?);
             self.changed.notify_one();
         }
         let asked = Scope { uid: request.uid, job: request.job };

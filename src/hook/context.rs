@@ -57,7 +57,6 @@ pub struct Job {
     pub id: JobId,
     pub user: Account,
     pub alias: Option<String>,
-    pub run: u32,
     pub nodes: Option<String>,
 }
 
@@ -95,7 +94,6 @@ impl Job {
             id: id.parse().map_err(anyhow::Error::msg)?,
             user,
             alias: array.map(|(array, task)| format!("{array}_{task}")),
-            run: number("SLURM_JOB_RESTART_COUNT").or(number("SLURM_RESTART_COUNT")).unwrap_or(0),
             nodes: variable("SLURM_JOB_NODELIST").or(variable("SLURM_NODELIST")),
         })
     }

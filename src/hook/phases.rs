@@ -74,6 +74,10 @@ impl Call {
         self.ask(&request)
     }
 
+    fn forget(&self, job: &Job) -> anyhow::Result<Remembered> {
+        self.ask_for_summaries(json!({"job": job.id.as_str(), "uid": job.user.uid, "forget": true}))
+    }
+
     fn read_ports(&self) -> Snapshot {
         Snapshot { time: Timestamp::now(), ports: PortReader::new(self.config.sysfs()).read() }
     }
@@ -83,7 +87,7 @@ impl Call {
         // Noted before ucx_vfs is looked for, or an epilog that sees no other job could stop it.
         let _ = ledger.note_start(&job, &Snapshot { time: Timestamp::now(), ports: Vec::new() });
         Ok(scope(|scope| {
-            scope.spawn(|| self.ask_for_summaries(json!({"job": job.id.as_str(), "uid": job.user.uid, "start": true})));
+            scope.spawn(|| self.forget(&job));
             scope.spawn(|| self.attempt("start ucx_vfs", self.serve_trees(&job, &ledger)));
             let start = self.read_ports();
             self.attempt("note the ports' counters", ledger.note_start(&job, &start));
@@ -112,8 +116,16 @@ impl Call {
             let checked = end.clone();
             scope.spawn(move || self.check_node(&checked));
             let summary = self.summarize(&job, start.as_ref(), &end);
+            // Slurm can repeat an epilog, and an empty summary would hide the real one.
+            let unseen = start.is_none() && summary.summary.last_seen.is_none() && summary.summary.stalls.is_empty();
             self.note(summary.summary.stalls.iter().any(|stall| !stall.recovered()), "summary", &summary.line());
-            self.publish(&summary);
+            if unseen && Store::published(&self.config).path(&summary).exists() {
+                return;
+            }
+            if self.publish(&summary) && summary.summary.gap.is_none() {
+                // A requeued job can come back without a prolog.
+                let _ = self.forget(&job);
+            }
         });
         // A failing epilog would drain the node under a reason that is not ours.
         Ok(Ending::default())
@@ -131,17 +143,19 @@ impl Call {
         let history = &mut summary.summary;
         history.owner.job_alias = job.alias.clone().or(history.owner.job_alias.take());
         history.started = start.map_or(history.started, |start| start.time);
-        (history.run, history.nodes, history.ended, history.gap) = (job.run, job.nodes.clone(), Some(end.time), gap);
+        (history.nodes, history.ended, history.gap) = (job.nodes.clone(), Some(end.time), gap);
         summary
     }
 
-    fn publish(&self, summary: &Summary) {
-        let local = Store::of_node(&self.config);
+    /// Says whether the summary is now in some file.
+    fn publish(&self, summary: &Summary) -> bool {
         let shared = self.config.hook.summary_dir.clone().map(Store);
-        if shared.and_then(|shared| self.attempt("write to summary_dir", shared.publish(summary))).is_none() {
-            self.attempt("write the summary", local.publish(summary));
-            store::prune(&local.0, MOST_SUMMARIES);
+        if shared.and_then(|shared| self.attempt("write to summary_dir", shared.publish(summary))).is_some() {
+            return true;
         }
+        let local = Store::of_node(&self.config);
+        store::prune(&local.0, MOST_SUMMARIES);
+        self.attempt("write the summary", local.publish(summary)).is_some()
     }
 
     fn unkillable(&self) -> anyhow::Result<Ending> {

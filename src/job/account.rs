@@ -118,6 +118,12 @@ impl Account {
     }
 }
 
+/// The nodes of the job's last run, as its summaries list them.
+pub fn latest_nodes<'a>(accounts: impl Iterator<Item = &'a Account>) -> Option<&'a str> {
+    let listed = accounts.filter_map(|account| Some((account.time, account.summary.as_ref()?.nodes.as_deref()?)));
+    listed.max_by_key(|(time, _)| *time).map(|(_, nodes)| nodes)
+}
+
 /// Every report or summary in a text. Titles, and the prefixes that pdsh and srun put before a line, are passed over.
 pub fn parse(text: &str) -> anyhow::Result<Vec<Account>> {
     let (mut accounts, mut at) = (Vec::new(), 0);

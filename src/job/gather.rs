@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::bail;
 use serde_json::json;
 
-use super::account::{self, Account};
+use super::account;
 use super::launch::{Launch, Launcher};
 use super::scheduler::{JobId, Record, Scheduler, Stage, Tools, hostlist};
 use super::store::{self, Store};
@@ -115,9 +115,7 @@ impl Query {
         }
         evidence.gaps.extend(saved.unreadable.into_iter().map(|(_, reason)| reason));
         evidence.accounts = saved.accounts;
-        let run = |account: &Account| account.summary.as_ref().map(|history| history.run);
-        let latest = evidence.accounts.iter().max_by_key(|account| run(account));
-        if let Some(nodes) = latest.and_then(|account| account.summary.as_ref()?.nodes.as_ref()) {
+        if let Some(nodes) = account::latest_nodes(evidence.accounts.iter()) {
             evidence.hosts = hostlist::expand(nodes)?;
         }
         Ok(())

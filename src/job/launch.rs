@@ -45,7 +45,8 @@ impl Launch<'_> {
         let (list, fanout) = (hosts.join(","), FANOUT.to_string());
         let one = |program: &str, arguments: &[&str]| {
             let mut command = self.tools.command(program);
-            command.args(arguments);
+            // clush is killed at the deadline like the others, and must not take the answers with it.
+            command.args(arguments).env("PYTHONUNBUFFERED", "1");
             command
         };
         // The list goes through standard input, as that of a large job is too long for one argument.

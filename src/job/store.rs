@@ -102,8 +102,13 @@ impl Store {
     }
 
     /// Writes a summary for the job's owner, to be found under the job's array form as well.
+    /// It goes beside those of earlier runs.
     pub fn publish(&self, summary: &Summary) -> anyhow::Result<PathBuf> {
-        let (path, owner) = (self.save(summary)?, &summary.summary.owner);
+        let mut summary = summary.clone();
+        while self.path(&summary).exists() {
+            summary.summary.run += 1;
+        }
+        let (path, owner) = (self.save(&summary)?, &summary.summary.owner);
         // The array form is the processes' own claim, so it must not pass for a raw id, nor displace another's link.
         let is_array =
             |alias: &&str| alias.split_once('_').is_some_and(|(a, b)| a.parse::<u32>().and(b.parse::<u32>()).is_ok());

@@ -36,7 +36,7 @@ pub struct History {
     pub version: u32,
     #[serde(flatten)]
     pub owner: Owner,
-    /// How often the job had been requeued.
+    /// How many summaries of the job this node had left before.
     pub run: u32,
     /// All the job's nodes, as the scheduler lists them.
     pub nodes: Option<String>,

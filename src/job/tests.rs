@@ -149,3 +149,17 @@ fn reports_are_found_however_they_were_saved() {
     let newer = report.to_string().replace(r#""schema":1"#, r#""schema":2"#);
     assert!(account::parse(&newer).unwrap_err().to_string().contains("newer qpwatch"));
 }
+
+#[test]
+fn of_a_requeued_job_only_the_last_run_counts_and_its_missing_node_is_silent() {
+    let summary = |number, nodes, run, hour: u32| {
+        let (mut summary, end) = (waiting(number), format!("2026-03-01T{hour}:30:00Z"));
+        summary["summary"] = json!({"version": 1, "uid": 1001, "job": "9912", "run": run, "nodes": nodes, "ended": end,
+            "started": format!("2026-03-01T{hour}:00:00Z"), "watched_s": 900, "stalls": [], "stalls_omitted": 0});
+        summary["time"] = end.into();
+        summary
+    };
+    let first = [1, 2, 3].map(|number| summary(number, "n[1-3]", 0, 10));
+    let found = verdict(&[&first[..], &[summary(2, "n[2-4]", 1, 11), summary(4, "n[2-4]", 0, 11)]].concat());
+    assert_eq!((found.nodes, found.watched, found.silent), (2, Some(0.5), vec!["n3".to_owned()]));
+}

@@ -162,10 +162,12 @@ fn parts<'a>(evidence: &'a Evidence, owner: &Owner, settings: &Settings, notes: 
     };
     let mut parts: Vec<_> =
         evidence.accounts.iter().map(|account| Part::new(account, owner, settings)).filter(ours).collect();
-    let run = |part: &Part| part.account.summary.as_ref().map(|history| history.run);
-    let (latest, before) = (parts.iter().filter_map(run).max(), parts.len());
-    parts.retain(|part| run(part).is_none() || run(part) == latest);
-    if parts.len() < before {
+    // Not every Slurm tells the epilog which run it ends, so the runs are told apart by time.
+    let histories = || parts.iter().filter_map(|part| part.account.summary.as_ref());
+    let nodes = histories().next().map(|history| &history.nodes);
+    if histories().any(|history| history.run > 0 || Some(&history.nodes) != nodes) {
+        let begun = histories().filter(|it| Some(it.started) < it.ended).map(|history| history.started).max();
+        parts.retain(|part| Some(part.account.time) >= begun);
         notes.push(
             "the job was requeued; this is its last run, and --from reads the summaries of an earlier one".into(),
         );
@@ -177,7 +179,7 @@ fn parts<'a>(evidence: &'a Evidence, owner: &Owner, settings: &Settings, notes: 
 
 /// The hosts that gave no account, each with the reason. A summary names the job's other nodes.
 fn silent(evidence: &Evidence, parts: &[Part]) -> Vec<(String, String)> {
-    let listed = parts.iter().find_map(|part| part.account.summary.as_ref()?.nodes.as_deref());
+    let listed = super::account::latest_nodes(parts.iter().map(|part| part.account));
     let listed =
         listed.filter(|_| evidence.hosts.is_empty()).and_then(|list| super::scheduler::hostlist::expand(list).ok());
     let usual =

@@ -91,11 +91,12 @@ impl Program {
         let status = timeout_at(deadline, watch).await.ok().flatten().transpose()?;
         // A closed pipe would kill one side while the other still needs it.
         tokio::task::spawn_local(async move {
-            let mut sink = tokio::io::sink();
-            if let Some(stdout) = &mut stdout {
-                let _ = tokio::io::copy(stdout, &mut sink).await;
+            while stdout.is_some() || stderr.is_some() {
+                tokio::select! {
+                                   () = more(&mut stdout, &mut out), if stdout.is_some() => {}
+                                   () = more(&mut stderr, &mut err), if stderr.is_some() => {}
+                }
             }
-            drop(stderr);
         });
         match self.judge(&printed) {
             Some(verdict) => verdict,

@@ -1,0 +1,84 @@
+//! The daemon's memory of each job.
+
+use std::process::Command;
+
+use serde_json::json;
+
+use super::NO_SCHEDULER;
+use crate::support::daemon::Setup;
+use crate::support::node::{Node, USERS, isolated};
+use crate::support::{json, wait_for};
+
+#[test]
+fn a_summary_survives_kill_9_and_a_torn_file_and_is_shown_only_to_its_owner() {
+    let node = Node::start("--ranks 2");
+    let mut daemon = Setup::new().watch(node.parent()).config(&format!("{NO_SCHEDULER}daemon.host = 'n1'")).start();
+    let qp = node.stall(1, 2);
+    let file = daemon.state_dir.join("jobs/1000/n1.0.json");
+    let saved = || {
+        std::fs::read_to_string(&file)
+            .ok()
+            .filter(|text| text.contains(r#""kind":"stuck""#) && text.contains("visibility"))
+    };
+    let text = wait_for("the stall on disk", saved);
+    let torn = file.with_file_name("n1.5.json");
+    std::fs::write(&torn, &text[..text.len() / 2]).unwrap();
+    crate::support::signal(daemon.pid(), rustix::process::Signal::STOP);
+    drop(node);
+    daemon.restart();
+
+    wait_for("the reload", || daemon.ask(json!({"op": "summary", "job": "1000"}))["summaries"].get(0).map(drop));
+    let (code, verdict) = json(daemon.client("job 1000 --json").arg("--config").arg(&daemon.config_file));
+    assert_eq!(
+        (code, &verdict["stalls"][0]["rank"], &verdict["stalls"][0]["qp_num"]),
+        (2, &json!(1), &json!(qp.qp_num))
+    );
+    assert!(!torn.exists());
+    assert_eq!(
+        json(daemon.client_as(USERS[0], "job 1000 --json").arg("--config").arg(&daemon.config_file)).1["stalls"],
+        json!([])
+    );
+}
+
+#[test]
+fn only_root_may_reset_a_summary_or_rename_the_node() {
+    let node = Node::start("--ranks 1");
+    let daemon = Setup::new().watch(node.parent()).start();
+    let as_user = |request| {
+        std::thread::scope(|scope| {
+            let ask = || {
+                let uid = rustix::thread::Uid::from_raw(USERS[0]);
+                rustix::thread::set_thread_res_uid(uid, uid, uid).unwrap();
+                daemon.ask(request)
+            };
+            scope.spawn(ask).join().unwrap()
+        })
+    };
+    for request in
+        [json!({"op": "summary", "job": "1000", "uid": 0, "forget": true}), json!({"op": "summary", "host": "x"})]
+    {
+        assert_eq!(as_user(request), json!({"error": "only root may change a summary"}));
+    }
+    daemon.ask(json!({"op": "summary", "host": "n42"}));
+    assert_eq!(daemon.dump()["host"], "n42");
+}
+
+#[test]
+fn a_full_disk_is_reported_and_the_summary_is_saved_once_there_is_room() {
+    isolated(|| {
+        let node = Node::start("stall --ranks 1");
+        let dir = crate::support::scratch();
+        let fill = "mkdir jobs && mount -t tmpfs -o size=64k full jobs && { cat /dev/zero >jobs/filler || true; }";
+        assert!(Command::new("sh").args(["-c", fill]).current_dir(&dir).output().unwrap().status.success());
+        let daemon = Setup::new().watch(node.parent()).args(["--state-dir".as_ref(), dir.path()]).start();
+        let trouble = daemon.wait_for_event("trouble");
+        assert!(trouble["message"].as_str().unwrap().ends_with("jobs: no storage space"), "{trouble}");
+        daemon.wait_for_event("stuck");
+        std::fs::remove_file(dir.path().join("jobs/filler")).unwrap();
+        wait_for("the trouble to pass", || {
+            (!daemon.dump()["findings"].to_string().contains("summaries")).then_some(())
+        });
+        assert_eq!(dir.path().join("jobs/1000").read_dir().unwrap().count(), 1);
+        rustix::mount::unmount(dir.path().join("jobs"), rustix::mount::UnmountFlags::DETACH).unwrap();
+    });
+}
