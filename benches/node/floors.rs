@@ -10,8 +10,7 @@ use rustix::fs::{Mode, OFlags, open, openat};
 
 use crate::Bench;
 use crate::meter::{Meter, median, own_cpu};
-use crate::rig::{self, Method, Rig, Shape, Traffic};
-use crate::support::node::Node;
+use crate::rig::{self, Method, Rig, Shape, Traffic, files_opened};
 
 /// Longer than FUSE caches a name, as the daemon's rounds are on a node of any size.
 const FILE_ROUND: f64 = 2.0;
@@ -28,12 +27,6 @@ fn bare(passes: usize, pause: f64, mut pass: impl FnMut()) -> f64 {
         (own_cpu() - before).as_secs_f64()
     };
     median((0..passes).map(|_| time()).collect())
-}
-
-fn files_opened(node: &Node) -> u64 {
-    let ranks = node.tell("status");
-    let touched = ranks.iter().flat_map(|rank| rank["touched"].as_object().unwrap());
-    touched.filter(|(path, _)| path.contains("/ep/*/")).map(|(_, count)| count.as_u64().unwrap()).sum()
 }
 
 /// All the CPU time of the daemon and its readers is charged to the reads.

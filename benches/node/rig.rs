@@ -3,12 +3,15 @@
 use std::fmt;
 use std::time::{Duration, Instant};
 
+use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::support::daemon::{Daemon, Setup};
 use crate::support::node::Node;
+use crate::support::signal;
 
 pub const STUCK_AFTER: f64 = 10.0;
+const HURRY: &str = "cpu_budget = 100";
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, strum::Display)]
 #[strum(serialize_all = "lowercase")]
@@ -62,16 +65,24 @@ pub struct Rig {
 
 impl Rig {
     pub fn start(shape: Shape) -> Self {
-        Self::tuned(shape, 1.0, "")
+        if shape.method == Method::Direct {
+            return Self::tuned(shape, 1.0, "");
+        }
+        // At 1% of a core the first round through the files of a large node takes many minutes, so it is hurried.
+        let rig = Self::tuned(shape, 1.0, HURRY);
+        let config = std::fs::read_to_string(&rig.daemon.config_file).unwrap();
+        std::fs::write(&rig.daemon.config_file, config.replace(HURRY, "")).unwrap();
+        signal(rig.daemon.pid(), Signal::HUP);
+        // For it to spend the budget that it has saved.
+        std::thread::sleep(Duration::from_secs(10));
+        rig
     }
 
     pub fn tuned(shape: Shape, interval: f64, tuning: &str) -> Self {
         let node = shape.node();
         let daemon = daemon(interval, &format!("direct = {}\n{tuning}", shape.method == Method::Direct));
         let mut rig = Self { shape, daemon, node, settled_in: None };
-        // At 1% of a core, one round through the files of the largest node takes many minutes.
-        let hopeless = shape.method == Method::Vfs && shape.qps > 12_800;
-        rig.settled_in = rig.settle(Duration::from_secs(if hopeless { 20 } else { 600 }));
+        rig.settled_in = rig.settle(Duration::from_secs(600));
         rig
     }
 
@@ -106,4 +117,11 @@ fn coverage(report: &Value) -> impl Iterator<Item = &Value> {
 /// The age in seconds of each process's oldest look.
 pub fn look_ages(report: &Value) -> impl Iterator<Item = f64> {
     coverage(report).filter_map(|coverage| coverage["oldest_look_s"].as_f64())
+}
+
+/// How many of its endpoints' files the node has served.
+pub fn files_opened(node: &Node) -> u64 {
+    let ranks = node.tell("status");
+    let touched = ranks.iter().flat_map(|rank| rank["touched"].as_object().unwrap());
+    touched.filter(|(path, _)| path.contains("/ep/*/")).map(|(_, count)| count.as_u64().unwrap()).sum()
 }

@@ -30,15 +30,17 @@ pub fn daemon(bench: &mut Bench, shape: Shape) {
     let window = if judged { bench.args.window } else { bench.args.window / 3 };
     let rig = bench.rig(shape);
     let before = rig.requests();
+    let opened = rig::files_opened(&rig.node);
     let load = measure(rig.daemon.pid(), window);
     let busiest = rig.requests().iter().zip(before).map(|(after, before)| after - before).max().unwrap();
     let requests = busiest as f64 / window.as_secs_f64();
+    let files = (rig::files_opened(&rig.node) - opened) as f64 / window.as_secs_f64();
     let report = rig.daemon.dump();
-    let coverage = match rig.settled_in {
-        Some(seconds) => {
-            format!("oldest look {:.1} s, settled in {seconds:.0} s", rig::look_ages(&report).fold(0.0, f64::max))
-        }
-        None => format!("not settled: {} QPs examined", rig::healthy(&report)),
+    let age = rig::look_ages(&report).fold(0.0, f64::max);
+    let coverage = match (rig.settled_in, shape.method) {
+        (None, _) => format!("not settled: {} QPs examined", rig::healthy(&report)),
+        (Some(seconds), Method::Direct) => format!("oldest look {age:.1} s, settled in {seconds:.0} s"),
+        (Some(_), Method::Vfs) => format!("{files:.0} files/s on the node"),
     };
     let met = rig.settled_in.is_some() && load.percent <= 1.0 && load.pss <= 64.0 && requests <= 10.0;
     let measured = format!("{:.2}%, {:.1} MiB, {requests:.1} requests/s; {coverage}", load.percent, load.pss);

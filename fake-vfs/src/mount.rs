@@ -9,7 +9,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use fuser::{
     Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo, InitFlags, KernelConfig,
     LockOwner, MountOption, OpenFlags, ReplyAttr, ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyOpen,
-    Request,
+    ReplyStatfs, Request,
 };
 
 use crate::state::{Shared, State};
@@ -185,6 +185,11 @@ impl Filesystem for Server {
     ) {
         self.take_in_passing().texts.remove(&handle);
         reply.ok();
+    }
+
+    fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
+        let _taken = self.take();
+        reply.statfs(0, 0, 0, 0, 0, 512, 255, 0);
     }
 
     fn opendir(&self, _: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {
