@@ -153,3 +153,19 @@ fn a_second_daemon_refuses_and_a_leftover_socket_is_reused() {
     daemon.restart();
     assert_eq!(daemon.dump()["status"], "ok");
 }
+
+#[test]
+fn a_users_own_daemon_shows_that_users_job_to_root_and_to_no_other_user() {
+    isolated(|| {
+        let [alice, bob, _] = USERS;
+        let _node = Node::with("stall --job 9").user(alice).start();
+        let daemon = Setup::new().user(alice).start();
+        assert_eq!(daemon.wait_for_event("stuck")["uid"], alice);
+        assert_eq!(json(&mut daemon.client_as(alice, "dump --json")).0, 2);
+        assert_eq!(json(&mut daemon.client_as(bob, "dump --json")).1["processes"], json!([]));
+
+        let request = json!({"op": "summary", "job": "9", "uid": alice});
+        wait_for("the job's summary", || daemon.ask(&request)["summaries"].get(0).cloned());
+        assert_eq!(first_line(&send_as(bob, &daemon, &format!("{request}\n"))), r#"{"summaries":[]}"#);
+    });
+}
