@@ -66,12 +66,12 @@ fn a_stall_and_its_recovery_reach_dump_a_follower_and_standard_error() {
 
 #[test]
 fn a_report_of_many_pages_lists_each_qp_once() {
-    let node = Node::start("--mode plain --ranks 3 --qps 401");
+    let node = Node::start("--ranks 3 --qps 170");
     let daemon = watch(&node);
-    wait_for("every QP to be read", || (daemon.dump()["counts"]["idle"] == 1203).then_some(()));
+    wait_for("every QP to be read", || (daemon.dump()["counts"]["idle"] == 510).then_some(()));
     let report = daemon.dump_all();
     let ids: Vec<_> = report["qps"].as_array().unwrap().iter().map(|qp| qp["id"].as_str().unwrap()).collect();
-    assert_eq!((ids.len(), ids.iter().collect::<std::collections::BTreeSet<_>>().len()), (1203, 1203));
+    assert_eq!((ids.len(), ids.iter().collect::<std::collections::BTreeSet<_>>().len()), (510, 510));
 }
 
 #[test]

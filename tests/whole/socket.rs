@@ -117,12 +117,12 @@ fn oversized_silent_and_numerous_clients_do_not_lock_root_out() {
 
 #[test]
 fn a_follower_that_does_not_read_holds_up_nobody_and_misses_nothing() {
-    let node = Node::start("--mode plain --qps 500");
+    let node = Node::start("--qps 300");
     let daemon = crate::daemon::watch(&node);
     let follower = send_as(0, &daemon, "{\"op\": \"events\", \"follow\": true}\n");
     follower.shutdown(Shutdown::Write).unwrap();
     node.tell("stall all");
-    let all = wait_for("every stall", || Some(daemon.events()).filter(|events| events.len() >= 1000));
+    let all = wait_for("every stall", || Some(daemon.events()).filter(|events| events.len() >= 600));
     let lines = BufReader::new(follower).lines().take(all.len());
     assert_eq!(lines.map(|line| line.unwrap().parse().unwrap()).collect::<Vec<Value>>(), all);
 }

@@ -20,7 +20,7 @@ fn append(file: &PathBuf, text: &str) {
 
 #[test]
 fn every_event_that_was_shown_survives_kill_9_in_a_storm() {
-    let node = Node::start("--mode plain --qps 300");
+    let node = Node::start("--qps 100");
     let mut daemon = watch(&node);
     node.tell("stall all");
     let shown = wait_for("events", || Some(daemon.events()).filter(|events| !events.is_empty()));

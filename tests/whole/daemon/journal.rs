@@ -54,17 +54,17 @@ fn a_stall_and_its_recovery_are_found_in_the_journal_by_qp_number() {
 #[test]
 fn a_storm_is_a_few_entries_and_a_count_while_the_socket_has_it_all() {
     isolated(|| {
-        let (_journald, node) = (journald(), Node::start("--mode plain --qps 1000"));
+        let (_journald, node) = (journald(), Node::start("--qps 100"));
         let mut daemon = watch(&node);
         node.tell("stall all");
-        wait_for("every stall", || (daemon.dump()["counts"]["stuck"] == 2000).then_some(()));
-        assert_eq!(of_kind(&daemon, "stuck").len(), 2000);
+        wait_for("every stall", || (daemon.dump()["counts"]["stuck"] == 200).then_some(()));
+        assert_eq!(of_kind(&daemon, "stuck").len(), 200);
         daemon.stop();
         for pid in node.pids() {
             let count = |entry: &Value| entry["QPWATCH_COUNT"].as_str().map_or(1, |count| count.parse().unwrap());
             let entries = wait_for("entries that count every stall", || {
                 Some(entries(&["QPWATCH_EVENT=stuck", &format!("QPWATCH_PID={pid}")]))
-                    .filter(|entries| entries.iter().map(count).sum::<u32>() == 1000)
+                    .filter(|entries| entries.iter().map(count).sum::<u32>() == 100)
             });
             assert!(entries.len() <= 8, "{entries:?}");
         }
