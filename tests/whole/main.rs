@@ -5,6 +5,7 @@ mod bridge;
 mod check;
 mod config;
 mod daemon;
+mod demo;
 mod doctor;
 mod fabric;
 mod hook;
