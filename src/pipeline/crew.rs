@@ -22,6 +22,8 @@ const BACK_OFF: std::ops::RangeInclusive<Duration> = Duration::from_millis(250).
 /// Killed readers of one user that the kernel has not let go of. Beyond this, none is started.
 const MOST_UNREAPED: usize = 4;
 
+type Message = (Serial, Word);
+
 pub struct Crew {
     search: Search,
     /// By whose ids they run with. The scout's are `None`.
@@ -30,7 +32,7 @@ pub struct Crew {
     targets: BTreeMap<ProcId, Target>,
     /// Killed readers, with the trees whose requests they may still have outstanding.
     unreaped: Vec<(Serial, Option<Ids>, BTreeSet<ProcId>)>,
-    inbox: (mpsc::Sender<(Serial, Word)>, mpsc::Receiver<(Serial, Word)>),
+    inbox: (mpsc::Sender<Message>, mpsc::Receiver<Message>),
     serials: u64,
     gathered: Gathered,
 }
@@ -77,7 +79,7 @@ impl Crew {
     }
 
     /// Safe to cancel.
-    pub async fn listen(&mut self) -> Option<(Serial, Word)> {
+    pub async fn listen(&mut self) -> Option<Message> {
         self.inbox.1.recv().await
     }
 
@@ -91,8 +93,8 @@ impl Crew {
     }
 
     /// Turns what the readers said, or failed to say, into evidence.
-    pub fn take(&mut self, word: Option<Option<(Serial, Word)>>, now: Time) -> Gathered {
-        if let Some((serial, word)) = word.flatten() {
+    pub fn take(&mut self, word: Option<Message>, now: Time) -> Gathered {
+        if let Some((serial, word)) = word {
             let speaker = self
                 .posts
                 .iter()

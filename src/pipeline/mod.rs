@@ -33,6 +33,8 @@ impl Clock {
     }
 }
 
+type Tap = Box<dyn FnMut(Time, &Evidence)>;
+
 pub struct Pipeline {
     pub watch: Rc<RefCell<Watch>>,
     pub clock: Clock,
@@ -40,7 +42,7 @@ pub struct Pipeline {
     pub recent: Rc<RefCell<Recent>>,
     crew: Crew,
     /// Gets all evidence in place of `recent`.
-    tap: Option<Box<dyn FnMut(Time, &Evidence)>>,
+    tap: Option<Tap>,
     /// When the core's plan and its next tick are due.
     planned: Time,
     tick: Time,
@@ -96,7 +98,8 @@ impl Pipeline {
             .into_iter()
             .flatten()
             .min();
-        let word = tokio::time::timeout_at(self.clock.at(wake.unwrap_or(latest)), self.crew.listen()).await.ok();
+        let word =
+            tokio::time::timeout_at(self.clock.at(wake.unwrap_or(latest)), self.crew.listen()).await.ok().flatten();
 
         let now = self.clock.now();
         let mut gathered = self.crew.take(word, now);

@@ -249,14 +249,10 @@ impl Job {
 impl Process {
     /// Whether it can send in a way that neither its queues nor the kernel shows.
     fn hides_traffic(&self) -> bool {
-        let by_queues = self.is_observed() && !self.queues.is_empty() && !self.facts.other_rdma;
+        let by_queues = self.is_observed() && !self.facts.other_rdma;
         let by_kernel = self.kernel.compared().is_some()
             && (!self.facts.other_rdma || self.kernel_only().any(|shown| shown.qp.kind == "RC"));
-        !self.facts.stopped
-            && !by_queues
-            && !by_kernel
-            && self.devices().next().is_some()
-            && !(self.is_observed() && self.queues.is_empty() && !self.facts.other_rdma)
+        self.devices().next().is_some() && !(self.facts.stopped || by_queues || by_kernel)
     }
 
     /// When whatever shows its traffic was last read.

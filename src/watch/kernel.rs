@@ -110,7 +110,7 @@ impl Process {
             unnumbered |= queue.number.is_none() && !queue.last.is_some_and(Counters::is_ud);
         }
         self.kernel.all().filter(move |shown| {
-            !own.contains(&(shown.qp.device.as_str(), shown.qp.qp_num)) && !(unnumbered && shown.qp.kind == "RC")
+            !(own.contains(&(shown.qp.device.as_str(), shown.qp.qp_num)) || unnumbered && shown.qp.kind == "RC")
         })
     }
 

@@ -8,6 +8,7 @@ mod describe;
 mod errands;
 pub mod evidence;
 mod explain;
+mod intake;
 mod jobs;
 mod judge;
 mod keepalive;
@@ -27,6 +28,7 @@ pub mod settings;
 mod stall;
 #[cfg(test)]
 mod tests;
+mod visibility;
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;

@@ -38,6 +38,12 @@ pub struct Entry {
     due: Instant,
 }
 
+impl Entry {
+    fn lacks_labels(&self) -> bool {
+        self.followed.is_some() && self.details.as_ref().is_none_or(|details| details.labels.is_none())
+    }
+}
+
 pub struct Census {
     pub own: Identity,
     pub entries: BTreeMap<Pid, Entry>,
@@ -109,7 +115,7 @@ impl Census {
         let known = known.filter(|entry| entry.stat.start == stat.start);
         let is_news = known.as_ref().is_none_or(|entry| {
             let settling = entry.pause < LONGEST_PAUSE && entry.stat.cpu != stat.cpu;
-            settling || entry.stat.size != stat.size || entry.stat.command != stat.command
+            settling || entry.lacks_labels() || entry.stat.size != stat.size || entry.stat.command != stat.command
         });
         let identity = if is_news { Identity::read(pid) } else { known.as_ref().map(|entry| entry.identity.clone()) };
         let Some(identity) = identity else { return false };
@@ -176,6 +182,10 @@ impl Census {
             changed |=
                 late || (details.uses_rdma() || entry.followed.is_some()) && entry.details.as_ref() != Some(&details);
             (entry.details, entry.asked) = (Some(details), false);
+            // It was asked about before it was known to have a tree.
+            if entry.lacks_labels() {
+                entry.due = begun;
+            }
         }
     }
 

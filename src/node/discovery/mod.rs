@@ -6,6 +6,7 @@ mod labels;
 mod mounts;
 mod parents;
 mod targets;
+mod trees;
 
 use std::ffi::OsString;
 use std::time::Duration;

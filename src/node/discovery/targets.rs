@@ -1,12 +1,13 @@
-//! Which process each tree belongs to, and with whose ids it is read.
+//! What is reported of each process and tree, and which of them may be read.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use super::census::{Census, Entry};
-use super::mounts::{Mount, Mounts};
+use super::mounts::Mounts;
 use super::parents::Parents;
-use super::{Address, Findings, Ids, Key, Search, Target, blind_spot};
+use super::trees::{Tree, mounted_trees, named_trees};
+use super::{Address, Findings, Key, Search, Target, blind_spot};
 use crate::report::text::count;
 use crate::report::{Finding, Owner, Source};
 use crate::units::Pid;
@@ -24,19 +25,6 @@ pub struct Matcher {
     lived: BTreeMap<(PathBuf, u32), Facts>,
     /// UCX processes with no tree yet.
     awaited: BTreeSet<Pid>,
-}
-
-/// A tree that was found, before it is known whose it is.
-struct Tree<'a> {
-    source: Source,
-    path: PathBuf,
-    mount: u32,
-    /// The pid in its name, and the process that is taken to be meant.
-    pid: Pid,
-    process: Option<&'a Entry>,
-    ids: Ids,
-    /// The path from here, if there is one that its owner may take.
-    root: Option<PathBuf>,
 }
 
 impl Matcher {
@@ -209,113 +197,4 @@ impl Matcher {
             _ => None,
         }
     }
-}
-
-/// Anyone can name a tree after any pid, so only root's word counts for another user's process.
-fn may_speak_for(owner: Ids, entry: &Entry) -> bool {
-    owner.uid == 0 || owner.uid == entry.identity.ids.uid
-}
-
-fn counts_here(uid: u32, census: &Census) -> bool {
-    census.own.ids.uid == 0 || census.own.ids.uid == uid
-}
-
-fn named_trees<'a>(
-    census: &'a Census,
-    mounts: &Mounts,
-    parents: &Parents,
-    blind_spots: &mut Vec<Finding>,
-) -> Vec<Tree<'a>> {
-    let mounted: BTreeMap<&Path, &Mount> = mounts.own.iter().map(|mount| (mount.point.as_path(), mount)).collect();
-    let (mut trees, mut seen) = (Vec::new(), BTreeSet::new());
-    for (dir, listing) in &parents.listings {
-        let listing = match listing {
-            Ok(listing) if seen.insert(&listing.canonical) => listing,
-            Ok(_) => continue,
-            Err(why) => {
-                blind_spots.push(blind_spot(
-                    format!("cannot list {}: {why}", dir.display()),
-                    "name the directory that holds the <pid> trees",
-                ));
-                continue;
-            }
-        };
-        for (&pid, owner) in &listing.trees {
-            let (path, entry) = (dir.join(pid.to_string()), census.entries.get(&pid));
-            let mount =
-                listing.canonical.join(pid.to_string()).ancestors().find_map(|above| mounted.get(above).copied());
-            let Some(owner) = mount.map(|mount| mount.ids).or(*owner).or(entry.map(|entry| entry.identity.ids)) else {
-                continue;
-            };
-            let process = entry.filter(|entry| may_speak_for(owner, entry));
-            let whose = process.map(|entry| entry.identity.ids.uid).or(mount.map(|mount| mount.ids.uid));
-            if whose.is_some_and(|uid| !counts_here(uid, census)) || mount.is_some_and(|mount| mount.of_daemon) {
-                continue;
-            }
-            let source = if mount.is_some() { Source::Mount } else { Source::Directory };
-            let ids = if census.own.ids.uid == 0 { owner } else { census.own.ids };
-            trees.push(Tree {
-                source,
-                root: Some(path.clone()),
-                path,
-                mount: mount.map_or(0, |mount| mount.id),
-                pid,
-                process,
-                ids,
-            });
-        }
-    }
-    trees
-}
-
-fn mounted_trees<'a>(census: &'a Census, mounts: &Mounts) -> Vec<Tree<'a>> {
-    // Each mount once, with every namespace that has it. `None` is our own, and comes first.
-    let mut views: BTreeMap<&str, Vec<(Option<u64>, &Mount)>> = BTreeMap::new();
-    let foreign =
-        mounts.foreign.iter().flat_map(|(namespace, table)| table.1.iter().map(|mount| (Some(*namespace), mount)));
-    for (namespace, mount) in
-        mounts.own.iter().map(|mount| (None, mount)).chain(foreign).filter(|(_, mount)| mount.ucx && !mount.of_daemon)
-    {
-        views.entry(&mount.device).or_default().push((namespace, mount));
-    }
-    let mut by_pid: BTreeMap<u32, Vec<(Pid, &Entry)>> = BTreeMap::new();
-    for (pid, entry) in census.entries.iter().filter(|_| !views.is_empty()) {
-        entry.identity.pids.iter().for_each(|inner| by_pid.entry(*inner).or_default().push((*pid, entry)));
-    }
-    let trees = views.values().filter_map(|views| {
-        let (ours, mount) = (views[0].0.is_none(), views[0].1);
-        let named = mount.pid.unwrap_or_default();
-        let view_of = |entry: &Entry| {
-            views
-                .iter()
-                .find(|view| view.0.or(census.own.mount_namespace) == entry.identity.mount_namespace)
-                .map(|view| view.1)
-        };
-        let contained = |entry: &Entry| !ours && entry.identity.user_namespace != census.own.user_namespace;
-        let candidates = by_pid.get(&named).into_iter().flatten().filter(|(pid, entry)| match view_of(entry) {
-            Some(_) => contained(entry) || may_speak_for(mount.ids, entry),
-            None => ours && pid.0 == named && may_speak_for(mount.ids, entry),
-        });
-        // Where `ucx_vfs` runs beside us it names our pids, and otherwise most likely the innermost.
-        let best = candidates.max_by_key(|(pid, entry)| {
-            let ucx = entry.details.as_ref().is_some_and(|details| details.ucx == Some(true));
-            (
-                ucx,
-                if ours { pid.0 == named } else { entry.identity.pids.last() == Some(&named) },
-                view_of(entry).is_some(),
-            )
-        });
-        let (pid, process) = best.map_or((Pid(named), None), |(pid, entry)| (*pid, Some(*entry)));
-        let ids = process.filter(|entry| contained(entry)).map_or(mount.ids, |entry| entry.identity.ids);
-        let (path, root) = match process.and_then(view_of) {
-            Some(view) if !ours => (
-                view.point.clone(),
-                Some(Path::new(&format!("/proc/{pid}/root")).join(view.point.strip_prefix("/").ok()?)),
-            ),
-            _ => (mount.point.clone(), ours.then(|| mount.point.clone())),
-        };
-        let tree = Tree { source: Source::Mount, path, mount: mount.id, pid, process, ids, root };
-        counts_here(ids.uid, census).then_some(tree)
-    });
-    trees.collect()
 }

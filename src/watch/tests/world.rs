@@ -20,8 +20,10 @@ pub struct World {
     pub reads: Vec<String>,
     pub listings: usize,
     /// Called after each file is read.
-    pub meanwhile: Option<Box<dyn FnMut(&mut [Modelled]) + Send>>,
+    pub meanwhile: Option<Meanwhile>,
 }
+
+type Meanwhile = Box<dyn FnMut(&mut [Modelled]) + Send>;
 
 pub struct Modelled {
     pub dir: String,
