@@ -79,6 +79,8 @@ pub struct Discovery {
     parents: Parents,
     matcher: Matcher,
     changed: bool,
+    /// A tree has no process, which may be one that was not yet listed or had not yet become its user.
+    orphans: bool,
     round: u64,
 }
 
@@ -97,6 +99,7 @@ impl Discovery {
             matcher: Matcher::new(&search),
             search,
             changed: true,
+            orphans: false,
             round: 0,
         }
     }
@@ -119,6 +122,7 @@ impl Discovery {
         changed |= self.census.update(whole_node, self.parents.pids(), &self.pool, &self.search.sysfs);
         changed |= self.mounts.update(&self.census, &self.matcher, whole_node);
         changed |= self.census.take_pulses(self.round);
+        changed |= self.orphans && !self.census.visited.is_empty();
         if !changed {
             return None;
         }
@@ -127,6 +131,7 @@ impl Discovery {
         if self.census.follow(&findings.targets, &self.pool, &self.search.sysfs) {
             findings = self.matcher.findings(&self.census, &self.mounts, &self.parents, &self.search);
         }
+        self.orphans = findings.targets.iter().any(|target| !target.facts.alive && target.address.is_some());
         Some(findings)
     }
 }

@@ -4,14 +4,16 @@ mod actions;
 mod summaries;
 
 use std::fs;
+use std::io::Write;
 use std::path::Path;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
+use procfs::Current;
 use serde_json::{Value, json};
 
 use crate::support::daemon::Setup;
-use crate::support::node::Node;
-use crate::support::{json, qpwatch, scratch};
+use crate::support::node::{Node, USERS, fake_vfs, for_all_users, isolated};
+use crate::support::{Running, json, qpwatch, scratch, wait_for};
 
 const NO_SCHEDULER: &str = "job.scheduler = 'none'\n";
 
@@ -85,7 +87,7 @@ fn every_launcher_brings_the_answers_and_names_the_silent_nodes() {
     daemon.wait_for_event("stuck");
     let through = |launcher| {
         let mut patience = (1..).map(|attempt| attempt * 4);
-        let (code, verdict) = crate::support::wait_for(&format!("two answers through {launcher}"), || {
+        let (code, verdict) = wait_for(&format!("two answers through {launcher}"), || {
             let mut job = daemon.client(&format!("job 1000 --json --hosts n[1-2],dead,hung --launcher {launcher}"));
             job.arg(format!("--timeout={}", patience.next()?)).arg("--config").arg(&daemon.config_file);
             Some(json(job.env("PDSH_RCMD_TYPE", "ssh"))).filter(|(_, verdict)| verdict["nodes"] == 2)
@@ -117,4 +119,27 @@ fn a_job_of_this_node_alone_that_only_waits_hangs_and_its_stopped_rank_is_named(
         (2, &json!(true), &json!(node.pid(2))),
         "{verdict}"
     );
+}
+
+#[test]
+fn a_rank_that_was_first_seen_as_its_launchers_child_gets_its_job() {
+    isolated(|| {
+        let dir = scratch();
+        std::os::unix::fs::chown(&dir, Some(USERS[0]), None).unwrap();
+        let rank = for_all_users(fake_vfs(), dir.path());
+        let script =
+            r#"read -r go; exec setpriv --reuid "$1" --regid "$1" --clear-groups "$2" --single --mode fuse -p ucx"#;
+        let mut step = Command::new("sh");
+        step.args(["-c", script, "sh", &USERS[0].to_string()]).arg(rank).env("SLURM_JOB_ID", "7").current_dir(&dir);
+        let step = Running::start(step.stdin(Stdio::piped()).stdout(Stdio::null()));
+        // The older a process is, the less often it is looked at, so its mount is found first.
+        let age = || procfs::Uptime::current().unwrap().uptime;
+        let born = age();
+        wait_for("the process to age", || (age() - born > 3.0).then_some(()));
+        let daemon = Setup::new().start();
+        writeln!(step.0.stdin.as_ref().unwrap(), "go").unwrap();
+        wait_for("its job", || (daemon.dump()["processes"][0]["job"] == "7").then_some(()));
+        rustix::mount::unmount(dir.path().join(format!("ucx/{}", step.pid())), rustix::mount::UnmountFlags::DETACH)
+            .unwrap();
+    });
 }
