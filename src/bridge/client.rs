@@ -43,7 +43,8 @@ pub fn connect(pid: Pid) -> io::Result<Box<dyn Tree>> {
 
 /// The bridge knows only its own pid namespace, and its pid there.
 fn socket_name(pid: Pid) -> io::Result<String> {
-    let status = fs::read(format!("/proc/{pid}/status")).map_err(|_| Errno::NOTCONN)?;
+    // `hidepid` can hide a living process, so only its socket says that it has gone.
+    let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
     let status = String::from_utf8_lossy(&status);
     let pids = status.lines().find_map(|line| line.strip_prefix("NSpid:")).unwrap_or_default();
     let inner: Option<u32> = pids.split_whitespace().skip(1).last().and_then(|inner| inner.parse().ok());
