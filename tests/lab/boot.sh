@@ -28,7 +28,7 @@ boot() {
         -accel tcg -cpu Nehalem -smp 2 -m 4096 -nodefaults -nic none -display none -no-reboot \
         -serial "file:$2/console.log" \
         -kernel "$lab/boot/vmlinuz-$(<"$lab/version")" -initrd "$1/initramfs.cpio" \
-        -append 'console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests init_on_alloc=0' \
+        -append 'console=ttyS0 quiet panic=-1 no_timer_check mitigations=off cryptomgr.notests init_on_alloc=0' \
         -virtfs "$share,mount_tag=root,path=/,readonly=on" -virtfs "$share,mount_tag=cache,path=$cache,readonly=on" \
         -virtfs "$share,mount_tag=kit,path=$1,readonly=on" -virtfs "$share,mount_tag=out,path=$2" </dev/null
 }

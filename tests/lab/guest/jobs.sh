@@ -41,6 +41,8 @@ pair() {
     await "rank 0 observed $source WATCHER"
     await "rank 1 observed $source WATCHER"
     await 'job communicating'
+    # While all jobs start at once, a process can starve for long enough to be `unresponsive`.
+    ready=${EPOCHREALTIME/./}
 }
 
 next_phase() { kill -USR1 "${pids[$1]}"; }

@@ -19,6 +19,7 @@ mapfile -t jobs < <(seq $#)
 make_links "${jobs[@]}"
 prepare_user
 start_watchers
+top -bc -d 20 -w 150 >/run/out/top.log &
 
 running=()
 for job in "${jobs[@]}"; do

@@ -60,7 +60,7 @@ unpolled() {
     expect 'qp rank 0 rc_verbs unpolled'
     pause 20
     still_running
-    never 'event*'
+    never 'event*' "${ready-0}"
 }
 
 stopped() {
@@ -161,7 +161,7 @@ skipped_collective() {
 stays_calm() {
     pause "$1"
     still_running
-    never 'event*'
+    never 'event*' "${ready-0}"
     result "no event in $1 s"
 }
 
@@ -201,8 +201,8 @@ healthy() {
     next_phase 0
     pause 300
     still_running
-    never 'event @(stuck|unconfirmed|lost|gone|unresponsive|qp-error)*'
-    [[ $1 == wait ]] || never 'event*'
+    never 'event @(stuck|unconfirmed|lost|gone|qp-error)*'
+    [[ $1 == wait ]] || never 'event*' "${ready-0}"
     next_phase 0
     pause 5
     result "no stall in 300 s ($(grep -o 'after [0-9]* sent' "$dir/log" | sort -k 2n | tail -n 1))"

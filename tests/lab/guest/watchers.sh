@@ -5,7 +5,7 @@
 WATCHERS=(direct vfs)
 QUIET_AFTER=15
 # Only ends a scenario that has failed.
-PATIENCE=150
+PATIENCE=90
 mark=0
 
 ask() { qpwatch "$2" --socket "/tmp/watcher/$1.sock" "${@:3}"; }
@@ -15,7 +15,7 @@ pause() { read -rt "$1" <>/tmp/watcher/silence || true; }
 
 file_facts() {
     local whose fact
-    jq -nr --unbuffered -f "$here/facts.jq" | while read -r whose fact; do
+    jq -nr --unbuffered -f "$here/facts.jq" | tee -a "/run/out/facts.$1" | while read -r whose fact; do
         echo "${EPOCHREALTIME/./} $fact" >>"/tmp/job/$whose/timeline.$1"
     done
 }
@@ -24,8 +24,9 @@ start_watchers() {
     local watcher files
     mkdir /tmp/watcher
     mkfifo /tmp/watcher/silence
-    printf '[watch]\n' >/tmp/watcher/direct.toml
-    printf '[watch]\ndirect = false\n' >/tmp/watcher/vfs.toml
+    # Emulation makes all work tens of times dearer, so the default budget would set the pace.
+    printf '[watch]\ncpu_budget = 100\n' >/tmp/watcher/direct.toml
+    printf '[watch]\ncpu_budget = 100\ndirect = false\n' >/tmp/watcher/vfs.toml
     for watcher in "${WATCHERS[@]}"; do
         files=/tmp/watcher/$watcher
         qpwatch daemon --config "$files.toml" --socket "$files.sock" --state-dir "$files.state" \
@@ -34,7 +35,8 @@ start_watchers() {
     for watcher in "${WATCHERS[@]}"; do
         until [[ -S /tmp/watcher/$watcher.sock ]]; do pause 0.2; done
         ask "$watcher" events --follow --json | tee "/tmp/watcher/$watcher.jsonl" | file_facts "$watcher" &
-        while pause 1; do ask "$watcher" dump -a --json; done | file_facts "$watcher" &
+        while pause 2; do echo '{"op": "dump", "all": true}'; done |
+            socat - "UNIX-CONNECT:/tmp/watcher/$watcher.sock" | file_facts "$watcher" &
     done
 }
 
@@ -82,12 +84,13 @@ expect() {
     result "${1//\*/} ($took)"
 }
 
+# never PATTERN [SINCE]
 never() {
     local watcher
     for watcher in "${WATCHERS[@]}"; do
         # A daemon that has died says nothing either.
         [[ $(ask "$watcher" dump --json) == '{'* ]] || fail "the $watcher watcher does not answer"
-        ! find_fact "$watcher" "$1" 0 || fail "the $watcher watcher said '$1'"
+        ! find_fact "$watcher" "$1" "${2:-0}" || fail "the $watcher watcher said '$1'"
     done
 }
 
