@@ -42,7 +42,7 @@ impl PortReading {
     /// Whether it is up, or shows by its counters that it has been since boot.
     pub fn was_up(&self) -> bool {
         let shows_life = |(name, total): (&String, &u64)| {
-            *total > 0 && matches!(counters::role(name), Some(Role::Drops | Role::Sent | Role::Received))
+            *total > 0 && matches!(counters::role(name), Some(Role::Drops | Role::Sent | Role::Received | Role::Data))
         };
         self.is_up() == Some(true) || self.counters.iter().any(shows_life)
     }

@@ -155,7 +155,8 @@ impl Thread {
         if self.sampler.as_mut().filter(fits).is_none_or(|old| old.resume().is_err()) {
             (self.sampler, self.refusal) = match Sampler::attach(self.task.tid, period) {
                 Ok(sampler) => (Some(sampler), None),
-                Err(error) => (None, Some(error)),
+                // A thread that is ending is no sign that perf is forbidden.
+                Err(error) => (None, Some(error).filter(|error| error.raw_os_error() != Some(libc::ESRCH))),
             };
         }
     }

@@ -46,6 +46,11 @@ impl Tally {
         }
     }
 
+    /// Whether a poll loop would most likely have shown itself by now. Asked when time has run out.
+    pub fn rules_out_polling(&self) -> bool {
+        self.telling() >= ENOUGH_TELLING / 2 || self.total() >= ENOUGH / 3
+    }
+
     /// A loop that naps is seldom caught awake, so one sample counts there.
     pub fn polls(&self, busy: bool) -> bool {
         let samples = self.count(Library::communicates);
@@ -72,5 +77,21 @@ impl Tally {
     /// "62 of 97 samples".
     pub fn share(&self, test: impl Fn(&Library) -> bool) -> String {
         format!("{} of {} samples", self.count(test), self.total())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn tally(kind: Kind, samples: u32) -> Tally {
+        Tally(vec![(Arc::new(Library { name: None, kind }), samples)])
+    }
+
+    #[test]
+    fn a_few_samples_in_libc_do_not_rule_out_polling_but_as_many_in_the_program_do() {
+        assert!(!tally(Kind::Neutral, 19).rules_out_polling());
+        assert!(tally(Kind::Application, 19).rules_out_polling());
+        assert!(tally(Kind::Neutral, 300).rules_out_polling());
     }
 }

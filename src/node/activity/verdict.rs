@@ -10,9 +10,8 @@ use crate::report::Activity;
 use crate::units::Pid;
 use crate::watch::readings::ActivityReading;
 
-/// A busy thread with fewer samples, and fewer ticks in the kernel, has hardly run.
-const FEWEST_SAMPLES: u32 = 10;
-const FEWEST_TICKS: u32 = 100;
+/// A thread with this many ticks and hardly a sample works inside the kernel.
+const TICKS_IN_KERNEL: u32 = 1000;
 
 /// Of these, the greatest that any thread shows is the process's activity.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -112,7 +111,7 @@ fn awake(thread: &Thread, map: &CodeMap, explained: bool) -> Option<Sign> {
         let words = format!("spins in a GPU runtime: {}", tally.share(in_gpu));
         return (thread.busy && !is_its_own).then(|| Sign::new(Doing::Gpu, tally.top(in_gpu), words));
     }
-    let seen = tally.total() >= FEWEST_SAMPLES || thread.ticks >= FEWEST_TICKS;
+    let seen = tally.rules_out_polling() || thread.ticks >= TICKS_IN_KERNEL;
     if !seen && thread.runs() && !explained {
         let could_wait = map.has(|library| library.communicates() || in_gpu(library));
         let words = match &thread.refusal {
@@ -120,7 +119,7 @@ fn awake(thread: &Thread, map: &CodeMap, explained: bool) -> Option<Sign> {
             Some(error) => {
                 Some(sampler::refusal(error)).map(|(reason, remedy)| format!("runs, but {reason}: {remedy}"))
             }
-            None => thread.busy.then(|| "gets too little CPU to be sampled: is the node overloaded?".into()),
+            None => thread.busy.then(|| "gave too few samples to tell: is the node overloaded?".into()),
         };
         if let Some(words) = words {
             return Some(Sign::new(Doing::Undecided, None, words));

@@ -13,6 +13,8 @@ pub enum Role {
     NotReady,
     Sent,
     Received,
+    /// Words of four bytes, either way.
+    Data,
     /// Congestion, and errors that began elsewhere: shown, never judged.
     Shown,
 }
@@ -30,6 +32,8 @@ pub const STANDARD: &[(&str, Role, u32)] = &[
     ("port_xmit_wait", Role::Shown, 32),
     ("port_xmit_packets", Role::Sent, 32),
     ("port_rcv_packets", Role::Received, 32),
+    ("port_xmit_data", Role::Data, 32),
+    ("port_rcv_data", Role::Data, 32),
 ];
 
 /// In `ports/N/hw_counters`, where each driver has its own names.

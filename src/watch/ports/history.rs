@@ -121,7 +121,7 @@ impl History {
             // A first total is old news, and a lower one is a reset.
             let grown = self.totals.insert(name.clone(), value).map_or(0, |old| value.saturating_sub(old));
             point.grown[role as usize] = point.of(role).saturating_add(grown);
-            if !matches!(role, Role::Sent | Role::Received) {
+            if !matches!(role, Role::Sent | Role::Received | Role::Data) {
                 let sum = self.growth.entry(name.clone()).or_default();
                 *sum = sum.saturating_add(grown);
             }
@@ -134,6 +134,15 @@ impl History {
         let works =
             |(name, &value): (&String, &u64)| counters::role(name) == Some(role) && !counters::is_full(name, value);
         self.last.counters.iter().any(works)
+    }
+
+    /// Sent and received while watched. Data stands in for as many packets as it takes at the least.
+    pub fn packets(&self) -> Option<u64> {
+        const WORDS_IN_LARGEST_PACKET: u64 = 1024;
+        let counted = self.counts(Role::Data) || (self.counts(Role::Sent) && self.counts(Role::Received));
+        let point = self.points.back().filter(|_| counted && self.silent_since.is_none())?;
+        let packets = point.of(Role::Sent).saturating_add(point.of(Role::Received));
+        Some(packets.max(point.of(Role::Data) / WORDS_IN_LARGEST_PACKET))
     }
 
     pub fn is_down(&self) -> bool {

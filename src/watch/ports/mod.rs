@@ -10,7 +10,6 @@ mod tests;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use self::counters::Role;
 use self::history::History;
 pub use self::settings::Settings;
 pub use self::testimony::Testimony;
@@ -143,13 +142,8 @@ impl Ports {
 
     /// Packets sent and received by the device while watched, where it counts them.
     pub fn packets(&self, device: &str) -> Option<u64> {
-        let mut sum = None;
-        for port in self.of(device).filter(|port| port.was_up) {
-            let counted = port.silent_since.is_none() && port.counts(Role::Sent) && port.counts(Role::Received);
-            let point = port.points.back().filter(|_| counted)?;
-            sum = Some(point.of(Role::Sent).saturating_add(point.of(Role::Received)).saturating_add(sum.unwrap_or(0)));
-        }
-        sum
+        let each: Option<Vec<_>> = self.of(device).filter(|port| port.was_up).map(History::packets).collect();
+        each?.into_iter().reduce(u64::saturating_add)
     }
 }
 

@@ -13,6 +13,8 @@ const TELLING_ERRORS: u64 = 10;
 const TELLING_RETRIES: u64 = 3;
 /// A port that receives more packets than this for each retry is carrying streams, and those have retries too.
 const PACKETS_PER_RETRY: u64 = 20;
+/// How long after its cause a stall's first sample can come.
+const LEAD: Duration = Duration::from_secs(15);
 /// Two of the longest common retry timeouts.
 const STILL_GROWING: Duration = Duration::from_secs(9);
 
@@ -52,9 +54,11 @@ impl Testimony {
     fn hear(&mut self, port: &History, since: Time) -> String {
         let mut words = vec![format!("{} {}", port.last.name(), port.condition())];
         let points: Vec<_> = port.points.iter().copied().collect();
-        let first = points.partition_point(|point| point.at < since);
-        // What broke the link came just before the stall, but the retries of that time were a healthy stream's.
-        let (around, during) = (&points[first.saturating_sub(1)..], &points[first..]);
+        // What broke the link came before the stall was noticed, but the retries of that time were a healthy stream's.
+        let around = &points[points.partition_point(|point| point.at + LEAD < since).saturating_sub(1)..];
+        let during = &points[points.partition_point(|point| point.at < since)..];
+        let faults = port.announced.iter().filter(|fault| **fault != PortFault::Down);
+        words.extend(faults.map(|fault| format!("has the fault \"{fault}\"")));
 
         let errors = growth(around, Role::Physical);
         if errors > 0 {

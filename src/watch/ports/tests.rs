@@ -78,6 +78,25 @@ fn errors_past_the_limit_are_told_once_and_count_for_one_window() {
 }
 
 #[test]
+fn errors_shortly_before_a_stall_was_noticed_explain_it_and_older_ones_are_only_named() {
+    let mut node = Node::default();
+    for second in 0..40 {
+        node.sees(&[up(&[("symbol_error", second.min(1) * 412)])]);
+    }
+    let [soon, late] = [10_000, 30_000].map(|since| node.ports.testimony("mlx5_0", None, Time(since)));
+    assert_eq!((soon.errors, late.errors), (true, false));
+    assert_eq!(late.detail, "mlx5_0:1 is up, has the fault \"errors\"");
+}
+
+#[test]
+fn data_counters_alone_show_traffic() {
+    let mut node = Node::default();
+    node.sees(&[up(&[("port_xmit_data", 7)])]);
+    node.sees(&[up(&[("port_xmit_data", 7 + 10_240)])]);
+    assert_eq!(node.ports.packets("mlx5_0"), Some(10));
+}
+
+#[test]
 fn congestion_is_shown_and_is_no_error() {
     let mut node = Node::default();
     node.sees(&[up(&[("port_xmit_wait", 0)])]);
