@@ -82,10 +82,10 @@ fn header(state: &State) -> Paragraph<'static> {
 }
 
 /// Deals the lines out in turn to the panes that have rows left. The focus goes first and gets two at a time.
-fn share(mut lines: u16, rows: [usize; 4], focus: Pane) -> [u16; 4] {
+fn share(height: u16, rows: [usize; 4], focus: Pane) -> [u16; 4] {
     let wanted = rows.map(|rows| if rows == 0 { 1 } else { rows + usize::from(HEADINGS) });
-    let mut heights = [0u16; 4];
-    for _ in 0..lines {
+    let (mut heights, mut lines) = ([0u16; 4], height);
+    for _ in 0..height {
         for pane in [focus].into_iter().chain(PANES).map(|pane| pane as usize) {
             if lines > 0 && usize::from(heights[pane]) < wanted[pane] {
                 heights[pane] += 1;
