@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::protocol::{Reply, Request};
 use super::wire::{Outbox, Wire};
-use crate::node::discovery::Address;
+use crate::node::discovery::{Address, is_exiting};
 use crate::report::Source;
 use crate::sys::pool::{PATIENCE, Pool, lock};
 use crate::vfs::files::Files;
@@ -21,6 +21,7 @@ use crate::watch::order::{Cost, LookOrder, Order};
 /// A tree is silent when one request has taken this long, or one look `SLOWEST_LOOK`.
 const SLOWEST_ANSWER: Duration = Duration::from_millis(1750);
 const SLOWEST_LOOK: Duration = Duration::from_secs(4);
+const SLOWEST_EXIT: Duration = Duration::from_secs(30);
 /// All the trees of one reader together.
 const MOST_QUEUES: usize = 1 << 20;
 
@@ -109,7 +110,8 @@ impl Target {
     fn watch_over(&self, id: ProcId, outbox: &Outbox) -> bool {
         let mut flight = lock(&self.flight);
         let Some((look, request)) = flight.began.filter(|_| !flight.told_silent) else { return false };
-        if request.elapsed() >= SLOWEST_ANSWER || look.elapsed() >= SLOWEST_LOOK {
+        let exits = || look.elapsed() < SLOWEST_EXIT && self.address.pid.is_some_and(is_exiting);
+        if (request.elapsed() >= SLOWEST_ANSWER || look.elapsed() >= SLOWEST_LOOK) && !exits() {
             flight.told_silent = true;
             outbox.send(&Reply::Evidence(Evidence::Silent(id), Cost::default()));
         }

@@ -112,7 +112,10 @@ impl Stall {
     }
 
     pub fn samples_missing(&self) -> u32 {
-        (if self.counters.is_verbs() { SAMPLES_ON_VERBS } else { SAMPLES_WITH_AN_INDEX }).saturating_sub(self.samples)
+        // Nothing streams through a dead link or a failed QP.
+        let may_stream = self.counters.is_verbs()
+            && !matches!(self.standing, Standing::Confirmed(Ground::LinkDown | Ground::QpError));
+        (if may_stream { SAMPLES_ON_VERBS } else { SAMPLES_WITH_AN_INDEX }).saturating_sub(self.samples)
     }
 
     /// How long it is known to have waited.

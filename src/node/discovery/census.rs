@@ -8,6 +8,9 @@ use std::path::PathBuf;
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
+use nix::sys::time::TimeSpec;
+use nix::time::ClockId;
+
 use super::Target;
 use super::inspect::{Details, Identity, Stat};
 use super::labels::launcher;
@@ -36,9 +39,23 @@ pub struct Entry {
     asked: bool,
     pause: Duration,
     due: Instant,
+    /// Its CPU time at the last look. A process that has not run since cannot have changed.
+    ran: Option<TimeSpec>,
 }
 
 impl Entry {
+    fn postpone(&mut self, now: Instant) {
+        let awaits_bridge =
+            self.details.as_ref().is_some_and(|details| details.bridge_loaded && details.ucx == Some(true));
+        let longest = match self.followed {
+            Some(true) => LONGEST_PAUSE_WHEN_READ,
+            _ if awaits_bridge => Duration::from_secs(2),
+            _ => LONGEST_PAUSE,
+        };
+        self.pause = (self.pause * 3 / 2).min(longest);
+        self.due = now + self.pause;
+    }
+
     fn lacks_labels(&self) -> bool {
         self.followed.is_some() && self.details.as_ref().is_none_or(|details| details.labels.is_none())
     }
@@ -77,8 +94,14 @@ impl Census {
         let now = Instant::now();
         self.visited.clear();
         let present = if whole_node { self.list() } else { Some(named.map(|pid| (pid, 0)).collect()) };
-        let mut due: Vec<Pid> =
-            self.entries.iter().filter(|(_, entry)| entry.due <= now).map(|(pid, _)| *pid).collect();
+        let mut due = Vec::new();
+        for (pid, entry) in self.entries.iter_mut().filter(|(_, entry)| entry.due <= now) {
+            if entry.ran.is_some() && entry.ran == cpu_time(*pid) && !entry.lacks_labels() {
+                entry.postpone(now);
+            } else {
+                due.push(*pid);
+            }
+        }
         let mut changed = false;
         if let Some(present) = present {
             self.entries.retain(|pid, entry| {
@@ -106,6 +129,7 @@ impl Census {
 
     /// Reads what cannot block, and says whether the rest is worth reading.
     fn visit(&mut self, pid: Pid, now: Instant, changed: &mut bool) -> bool {
+        let ran = cpu_time(pid);
         let stat = Stat::read(pid).filter(|stat| !stat.kernel && !stat.ended);
         let known = self.entries.remove(&pid);
         *changed |= known.as_ref().is_some_and(|entry| {
@@ -139,18 +163,12 @@ impl Census {
                     asked: false,
                     pause,
                     due: now,
+                    ran,
                 }
             }
         };
-        let awaits_bridge = entry.followed != Some(true)
-            && entry.details.as_ref().is_some_and(|details| details.bridge_loaded && details.ucx == Some(true));
-        let longest = match entry.followed {
-            _ if awaits_bridge => Duration::from_secs(2),
-            Some(true) => LONGEST_PAUSE_WHEN_READ,
-            _ => LONGEST_PAUSE,
-        };
-        entry.pause = (entry.pause * 3 / 2).min(longest);
-        entry.due = now + entry.pause;
+        entry.ran = ran;
+        entry.postpone(now);
         let wanted = is_news && (self.own.ids.uid == 0 || entry.identity.ids.uid == self.own.ids.uid);
         self.entries.insert(pid, entry);
         wanted
@@ -242,6 +260,11 @@ impl Census {
             .filter(|(_, entry)| entry.asked && entry.details.is_none() && entry.followed.is_none())
             .map(|(pid, _)| *pid)
     }
+}
+
+/// One system call, where a file in `/proc` takes three and has to be composed.
+fn cpu_time(pid: Pid) -> Option<TimeSpec> {
+    ClockId::pid_cpu_clock_id(nix::unistd::Pid::from_raw(pid.0 as i32)).and_then(ClockId::now).ok()
 }
 
 fn age(stat: &Stat) -> Duration {

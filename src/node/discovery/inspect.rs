@@ -53,6 +53,14 @@ impl Stat {
     }
 }
 
+/// Whether no thread of the process has its memory any more. Freeing a large one's takes seconds, and its
+/// tree stays mounted and silent until that is done.
+pub fn is_exiting(pid: Pid) -> bool {
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let mut stats = threads.filter_map(|thread| Stat::read(Pid(thread.file_name().to_str()?.parse().ok()?))).peekable();
+    stats.peek().is_some() && stats.all(|stat| stat.size.0 == 0)
+}
+
 /// Who a process is and where it lives. None of this can block.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Identity {
@@ -152,6 +160,18 @@ fn devices(pid: Pid, sysfs: &Path) -> Vec<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_process_is_exiting_only_once_it_has_let_go_of_its_memory() {
+        let mut cat = std::process::Command::new("cat").stdin(std::process::Stdio::piped()).spawn().unwrap();
+        let pid = Pid(cat.id());
+        assert!(!is_exiting(pid));
+        drop(cat.stdin.take());
+        let exit = rustix::process::WaitIdOptions::EXITED | rustix::process::WaitIdOptions::NOWAIT;
+        rustix::process::waitid(rustix::process::WaitId::Pid(rustix::process::Pid::from_child(&cat)), exit).unwrap();
+        assert!(is_exiting(pid));
+        cat.wait().unwrap();
+    }
 
     #[test]
     fn a_command_cannot_forge_the_fields_behind_it() {

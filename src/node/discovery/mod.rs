@@ -14,6 +14,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use self::census::Census;
+pub use self::inspect::is_exiting;
 use self::mounts::Mounts;
 use self::parents::Parents;
 use self::targets::Matcher;

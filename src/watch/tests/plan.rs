@@ -87,6 +87,20 @@ fn the_files_take_over_where_memory_disagrees() {
 }
 
 #[test]
+fn a_suspect_is_sampled_on_time_however_small_the_budget() {
+    let mut rig = Rig::with(Settings { cpu_budget: 0.002, ..Settings::default() }).real();
+    rig.add(1, Transport::RcVerbs);
+    rig.add_stalled(Transport::RcVerbs);
+    let mut first_suspected = None;
+    while rig.kinds().is_empty() && rig.now.0 < 300_000 {
+        rig.run(1.0);
+        first_suspected = first_suspected.or(rig.report().qps.iter().find_map(|qp| qp.stalled_s.map(|_| rig.now)));
+    }
+    assert_eq!(rig.kinds(), [EventKind::Stuck]);
+    assert!((rig.now - first_suspected.unwrap()).as_secs() <= 13, "{first_suspected:?} to {:?}", rig.now);
+}
+
+#[test]
 fn a_hang_is_worth_a_burst_and_a_compute_phase_is_not() {
     for (activity, stuck, most_reads) in [(Activity::Computing, 0, 60), (Activity::Polling, 200, 2000)] {
         let mut rig = node(frugal(true), 200).real();
