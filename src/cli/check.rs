@@ -52,6 +52,7 @@ pub struct LookArgs {
 impl LookArgs {
     /// `prepare` gets the check before it runs.
     pub fn look(&self, all: bool, prepare: impl FnOnce(&mut Check) -> anyhow::Result<()>) -> anyhow::Result<Report> {
+        anyhow::ensure!(!self.interval.0.is_zero(), "the interval must be longer than 0");
         let mut config = Config::load(self.config.as_deref())?;
         if !self.paths.is_empty() {
             config.watch.paths.clone_from(&self.paths);
@@ -76,7 +77,6 @@ impl LookArgs {
 
 pub fn run(Args { look, legacy }: Args) -> anyhow::Result<ExitCode> {
     if !legacy {
-        anyhow::ensure!(!look.interval.0.is_zero(), "the interval must be longer than 0");
         return super::print_report(&look.look(look.all, |_| Ok(()))?, look.json, look.all);
     }
     let report = match look.look(look.all, |_| Ok(())) {

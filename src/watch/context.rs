@@ -70,10 +70,10 @@ impl Context {
         if self.is_check() { 1.0 } else { self.rules.watch.cpu_budget / 100.0 }
     }
 
-    /// The nearest whole interval, so that routine work shares one wake-up.
-    pub fn on_beat(&self, time: Time) -> Time {
-        let beat = self.interval().as_millis() as u64;
-        Time(time.0.saturating_add(beat / 2) / beat * beat)
+    /// A `period` after `last`, on the nearest whole interval, so that routine work shares one wake-up.
+    pub fn on_beat(&self, last: Time, period: Duration) -> Time {
+        let beat = if period >= self.interval() { self.interval().as_millis() as u64 } else { 1 };
+        Time((last + period).0.saturating_add(beat / 2) / beat * beat)
     }
 
     pub fn is_service(&self, command: &str) -> bool {

@@ -52,7 +52,7 @@ impl Default for Errands {
     fn default() -> Self {
         Self {
             activity: Account::default(),
-            activity_cost: Mean(1e-3),
+            activity_cost: Mean::guess(1e-3),
             ports_busy: false,
             ports_read: None,
             devices: BTreeMap::new(),
@@ -75,7 +75,7 @@ impl Watch {
             }
             _ => PORTS_AT_REST.min(5 * context.interval()),
         };
-        let due = self.errands.ports_read.map_or(context.now, |time| context.on_beat(time + period));
+        let due = self.errands.ports_read.map_or(context.now, |time| context.on_beat(time, period));
         if due <= context.now && !self.errands.ports_busy {
             self.errands.ports_busy = true;
             orders.push(Order::Ports);

@@ -99,6 +99,7 @@ impl Process {
             _ if witness.own_worker_advances => Standing::Confirmed(Ground::WorkerAdvances),
             Some((Some(true), _)) if witness.other_worker_advances => unless_port_retries(Doubt::OtherWorkerPolled),
             Some((Some(true), age)) if age <= FRESH => Standing::Confirmed(Ground::Polls),
+            None if !self.facts.alive => unless_port_retries(Doubt::ActivityUnknown),
             Some((None, _)) => unless_port_retries(Doubt::ActivityUnknown),
             Some((Some(true), _)) | None if stall.counted() < context.stuck_after() + ACTIVITY_PATIENCE => {
                 Standing::Pending

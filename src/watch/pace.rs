@@ -36,14 +36,18 @@ impl Account {
     }
 }
 
-/// A running mean of seconds that one dear reading cannot throw far.
+/// A running mean of seconds that one dear reading cannot throw far. The first reading replaces the guess.
 #[derive(Clone, Copy, Debug)]
-pub struct Mean(pub f64);
+pub struct Mean(pub f64, bool);
 
 impl Mean {
+    pub fn guess(seconds: f64) -> Self {
+        Self(seconds, false)
+    }
+
     pub fn take(&mut self, seconds: f64) {
-        self.0 += (seconds.min(4.0 * self.0) - self.0) / 3.0;
-        self.0 = self.0.max(1e-6);
+        let weight = if std::mem::replace(&mut self.1, true) { 1.0 / 3.0 } else { 1.0 };
+        self.0 = (self.0 + (seconds.min(4.0 * self.0) - self.0) * weight).max(1e-6);
     }
 }
 
@@ -90,9 +94,9 @@ impl Default for Pace {
             stale: false,
             period: Duration::ZERO,
             files: Account::default(),
-            sweep_cost: Mean(200e-6),
-            listing_cost: Mean(600e-6),
-            queue_cost: Mean(100e-6),
+            sweep_cost: Mean::guess(200e-6),
+            listing_cost: Mean::guess(600e-6),
+            queue_cost: Mean::guess(100e-6),
             activity_busy: false,
             kernel_asked: None,
         }
@@ -131,8 +135,15 @@ impl Pace {
 
     /// `share` is this process's part of the budget, in cores.
     pub fn look_period(&self, share: f64, interval: Duration, direct: bool) -> Duration {
-        let part = if direct { FOR_SWEEPS } else { FOR_FILES };
-        interval.max(period(self.sweep_cost.0 + ROUND_TRIP, share * part))
+        let look = self.sweep_cost.0 + ROUND_TRIP;
+        // Through files, a look is mostly overhead unless it is rare, or can afford to read them all.
+        let through_files = || period(look, share * FOR_FILES).min(period(self.round_cost(), share * FOR_SWEEPS));
+        interval.max(if direct { period(look, share * FOR_SWEEPS) } else { through_files() })
+    }
+
+    /// Of one look that reads every queue.
+    fn round_cost(&self) -> f64 {
+        self.sweep_cost.0 + ROUND_TRIP + self.through_files as f64 * self.queue_cost.0
     }
 
     pub fn listing_period(&self, share: f64, interval: Duration) -> Duration {
@@ -141,8 +152,7 @@ impl Pace {
 
     /// What its sampling leaves of its share, in cores.
     pub fn spare(&self, share: f64) -> f64 {
-        let round = self.sweep_cost.0 + ROUND_TRIP + self.through_files as f64 * self.queue_cost.0;
-        (share * FOR_SWEEPS - round / self.period.as_secs_f64()).max(0.0)
+        (share * FOR_SWEEPS - self.round_cost() / self.period.as_secs_f64()).max(0.0)
     }
 
     /// The rate at which file reads are paid for, given the part of the queues that needs them.
@@ -154,7 +164,9 @@ impl Pace {
         let reads = look.samples.iter().filter(|sample| sample.method == crate::report::Method::Vfs).count();
         if look.listed {
             self.listing_cost.take(cost.listing.as_secs_f64());
-        } else {
+        }
+        // New queues' first sweep has their layout to learn.
+        if look.listing.is_none() || look.samples.is_empty() {
             self.sweep_cost.take(cost.sweep.as_secs_f64());
         }
         if reads > 0 {

@@ -12,6 +12,7 @@ use super::queue::{Condition, Queue};
 use super::rules::Owed;
 use super::sample::{Counters, Fault};
 use super::stall::{Stall, Standing, Told};
+use crate::report::Source;
 use crate::units::Time;
 
 /// Queues in one order, which keeps an answer quick.
@@ -26,7 +27,9 @@ const RETRY_REFUSED: Duration = Duration::from_secs(10);
 
 impl Process {
     fn is_readable(&self) -> bool {
-        self.source().is_some() && !self.cannot_answer() && self.trouble != Some(Trouble::Disconnected)
+        // A mount that is disconnected stays so, but a process that calls `exec` gets a new bridge.
+        let dead = self.trouble == Some(Trouble::Disconnected) && self.source() != Some(Source::Bridge);
+        self.source().is_some() && !self.cannot_answer() && !dead
     }
 
     /// The order that is due now, or else when one will be. `share` is its part of the budget.
@@ -39,7 +42,7 @@ impl Process {
             Some(Trouble::Refused(_)) => RETRY_REFUSED,
             _ => self.pace.look_period(share, context.interval(), mostly_direct),
         };
-        let routine = self.pace.routine.map_or(context.now, |last| context.on_beat(last + self.pace.period));
+        let routine = self.pace.routine.map_or(context.now, |last| context.on_beat(last, self.pace.period));
         let affordable = context.is_check() || self.pace.files.balance > 0.0;
         let catch_up =
             (self.pace.unexamined > 0 && affordable && self.pace.vanished <= self.pace.listed).then_some(context.now);
@@ -78,12 +81,15 @@ impl Process {
 
     /// When a stall must be read again, ahead of its turn, to be decided on time.
     fn needs_sample_at(&self, queue: &Queue, stall: &Stall, context: &Context) -> Option<Time> {
+        if matches!(queue.condition, Condition::Failed(_)) {
+            return None;
+        }
         if stall.doubted > 0 {
             return (stall.told == Told::Stuck || stall.is_worth_a_trace())
                 .then_some(queue.seen)
                 .filter(|_| stall.held < queue.seen);
         }
-        if !self.is_undecided(queue, stall) || matches!(queue.condition, Condition::Failed(_)) {
+        if !self.is_undecided(queue, stall) {
             return None;
         }
         let left = context.stuck_after().saturating_sub(stall.counted());
@@ -118,7 +124,7 @@ impl Process {
         let paused = pace.vanished > pace.listed;
         let listing_due = match pace.vanished.filter(|_| paused) {
             Some(vanished) => Some(vanished + pace.back_off.max(2 * context.interval())),
-            None => pace.listed.map(|time| context.on_beat(time + pace.listing_period(share, context.interval()))),
+            None => pace.listed.map(|time| context.on_beat(time, pace.listing_period(share, context.interval()))),
         };
         let list = routine && Some(now) >= listing_due || ending && pace.back_off.is_zero();
 

@@ -124,9 +124,16 @@ impl Process {
         let owed = queue.ruling(&self.iface_of(queue).length).is_some_and(|ruling| ruling.0 == Owed::Yes);
         // Memory that holds still may be that of an endpoint which was closed in good order.
         let seen_alive = exited || stall.confirmed.is_some_and(|time| time > stall.since);
+        // Otherwise this may be a last compute phase, and an ordinary end.
+        let polled = match stall.standing {
+            Standing::Pending => {
+                self.activity.as_ref().is_some_and(|(time, reading)| *time > stall.since && reading.polls_ucx())
+            }
+            standing => matches!(standing, Standing::Confirmed(_)) || stall.told == Told::Unconfirmed,
+        };
         if stall.told == Told::Stuck {
             context.tell_of_queue(EventKind::Gone, self, queue, stall);
-        } else if owed && seen_alive && stall.is_worth_a_trace() {
+        } else if owed && seen_alive && polled && stall.is_worth_a_trace() {
             context.tell_of_queue(EventKind::Lost, self, queue, stall);
         }
     }

@@ -26,6 +26,7 @@ pub struct Stall {
     pub confirmed: Option<Time>,
     /// Time in which the process was shown not to poll, or did not run.
     pub excused: Duration,
+    excused_until: Time,
 
     pub standing: Standing,
     pub cause: Cause,
@@ -80,6 +81,7 @@ impl Stall {
             doubted: 0,
             confirmed: None,
             excused: Duration::ZERO,
+            excused_until: since,
 
             standing: Standing::Pending,
             cause: Cause::Unknown,
@@ -129,7 +131,8 @@ impl Stall {
     }
 
     pub fn excuse(&mut self, from: Time, until: Time) {
-        self.excused += until - from.max(self.since);
+        self.excused += until - from.max(self.excused_until);
+        self.excused_until = self.excused_until.max(until);
     }
 
     /// Whether it has been suspect for long enough that its end is worth an event.

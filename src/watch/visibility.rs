@@ -34,7 +34,7 @@ impl Process {
             (Access::OptedOut(why), _) => (Visibility::OptedOut, Some(why)),
             (Access::Hidden, _) => unresponsive("its files in /proc do not answer"),
             (_, Some(Trouble::Unmounted)) if self.source() != Some(Source::Directory) => dead,
-            (Access::Nothing, _) | (_, Some(Trouble::Unmounted)) if self.facts.ucx => no_vfs,
+            (Access::Nothing, _) | (_, Some(Trouble::Unmounted)) if self.facts.ucx && self.facts.alive => no_vfs,
             (Access::Nothing, _) => (Visibility::NoUcx, Some("it uses RDMA through another library")),
             (_, Some(Trouble::Unmounted)) if !self.facts.alive => dead,
             (_, Some(Trouble::Refused(why))) => (Visibility::Denied, Some(why)),

@@ -108,7 +108,11 @@ impl Census {
                 changed |= entry.followed.is_some() && !present.contains_key(pid);
                 present.contains_key(pid)
             });
-            due.extend(present.iter().filter(|(pid, inode)| self.listed.get(pid) != Some(inode)).map(|(pid, _)| *pid));
+            // A tree can be there before its process is, or outlast one whose pid is then reused.
+            let is_new = |(pid, inode): &(&Pid, &u64)| {
+                self.listed.get(pid) != Some(inode) || !whole_node && !self.entries.contains_key(pid)
+            };
+            due.extend(present.iter().filter(is_new).map(|(pid, _)| *pid));
             self.listed = present;
         }
         let asked = due.into_iter().filter(|pid| self.visit(*pid, now, &mut changed)).collect();

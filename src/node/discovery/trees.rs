@@ -15,6 +15,8 @@ pub struct Tree<'a> {
     pub source: Source,
     pub path: PathBuf,
     pub mount: u32,
+    /// Whether it is mounted as UCX mounts its own.
+    pub ucx: bool,
     /// The pid in its name, and the process that is taken to be meant.
     pub pid: Pid,
     pub process: Option<&'a Entry>,
@@ -54,8 +56,7 @@ pub fn named_trees<'a>(
         };
         for (&pid, owner) in &listing.trees {
             let (path, entry) = (dir.join(pid.to_string()), census.entries.get(&pid));
-            let mount =
-                listing.canonical.join(pid.to_string()).ancestors().find_map(|above| mounted.get(above).copied());
+            let mount = mounted.get(listing.canonical.join(pid.to_string()).as_path()).copied();
             let Some(owner) = mount.map(|mount| mount.ids).or(*owner).or(entry.map(|entry| entry.identity.ids)) else {
                 continue;
             };
@@ -71,6 +72,7 @@ pub fn named_trees<'a>(
                 root: Some(path.clone()),
                 path,
                 mount: mount.map_or(0, |mount| mount.id),
+                ucx: mount.is_some_and(|mount| mount.ucx),
                 pid,
                 process,
                 ids,
@@ -126,7 +128,7 @@ pub fn mounted_trees<'a>(census: &'a Census, mounts: &Mounts) -> Vec<Tree<'a>> {
             ),
             _ => (mount.point.clone(), ours.then(|| mount.point.clone())),
         };
-        let tree = Tree { source: Source::Mount, path, mount: mount.id, pid, process, ids, root };
+        let tree = Tree { source: Source::Mount, path, mount: mount.id, ucx: true, pid, process, ids, root };
         counts_here(ids.uid, census).then_some(tree)
     });
     trees.collect()

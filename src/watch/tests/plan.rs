@@ -101,6 +101,22 @@ fn a_suspect_is_sampled_on_time_however_small_the_budget() {
 }
 
 #[test]
+fn a_long_interval_does_not_hurry_the_ports() {
+    let mut rig = node(Settings { interval: "30".parse().unwrap(), ..Settings::default() }, 1);
+    rig.run(60.0);
+    assert_eq!(rig.orders.iter().filter(|order| **order == crate::watch::order::Order::Ports).count(), 12);
+}
+
+#[test]
+fn a_few_queues_read_through_files_keep_the_interval_on_a_small_share() {
+    let mut rig = node(Settings { cpu_budget: 1.0 / 24.0, ..frugal(false) }, 2);
+    rig.run(10.0);
+    rig.change(0, |queue| queue.post(1, true));
+    rig.run(13.0);
+    assert_eq!(rig.kinds(), [EventKind::Stuck]);
+}
+
+#[test]
 fn a_hang_is_worth_a_burst_and_a_compute_phase_is_not() {
     for (activity, stuck, most_reads) in [(Activity::Computing, 0, 60), (Activity::Polling, 200, 2000)] {
         let mut rig = node(frugal(true), 200).real();

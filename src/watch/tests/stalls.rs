@@ -4,10 +4,10 @@ use fake_vfs::{SendQueue, Transport};
 
 use super::rig::{ID, Rig, kernel_qp, port};
 use crate::report::EventKind::*;
-use crate::report::{self, Activity, Cause, QpState, Scope, Status, Visibility};
+use crate::report::{self, Activity, Cause, QpState, Scope, Source, Status, Visibility};
 use crate::units::Span;
 use crate::watch::Settings;
-use crate::watch::evidence::{Evidence, Look, Trouble};
+use crate::watch::evidence::{Access, Evidence, Look, Trouble};
 
 fn stalled(transport: Transport) -> Rig {
     let mut rig = Rig::new();
@@ -62,9 +62,12 @@ fn a_new_qp_at_a_stuck_ones_address_is_no_recovery() {
 
 #[test]
 fn only_seconds_of_suspicion_leave_a_trace_of_an_exit() {
-    for (activity, seconds, events) in
-        [(Activity::Polling, 8.6, vec![Lost]), (Activity::Polling, 1.5, vec![]), (Activity::Computing, 8.6, vec![])]
-    {
+    for (activity, seconds, events) in [
+        (Activity::Polling, 8.6, vec![Lost]),
+        (Activity::Polling, 1.5, vec![]),
+        (Activity::Computing, 8.6, vec![]),
+        (Activity::Unknown, 8.6, vec![]),
+    ] {
         let mut rig = stalled(Transport::RcMlx5).real();
         rig.activity = activity;
         rig.run(seconds);
@@ -87,6 +90,48 @@ fn time_spent_unpolled_does_not_count() {
     rig.run(9.0);
     assert_eq!(rig.kinds(), []);
     rig.run(5.0);
+    assert_eq!(rig.kinds(), [Stuck]);
+}
+
+#[test]
+fn a_stop_during_a_compute_phase_is_excused_only_once() {
+    let mut rig = stalled(Transport::RcMlx5).real();
+    rig.activity = Activity::Computing;
+    rig.run(5.0);
+    rig.update(|facts| facts.stopped = true);
+    rig.run(100.0);
+    rig.update(|facts| facts.stopped = false);
+    rig.activity = Activity::Polling;
+    rig.run(14.0);
+    assert_eq!(rig.kinds(), [Unresponsive, Responsive, Stuck]);
+}
+
+#[test]
+fn a_stall_in_a_mount_whose_process_is_not_found_is_unconfirmed() {
+    let mut rig = stalled(Transport::RcMlx5);
+    rig.update(|facts| (facts.alive, facts.ucx) = (false, true));
+    rig.run(12.0);
+    assert_eq!(rig.kinds(), [Unconfirmed]);
+}
+
+#[test]
+fn a_stuck_qp_that_turns_unreadable_is_not_read_more_for_it() {
+    let mut rig = stalled(Transport::RcMlx5);
+    rig.run(12.0);
+    set_file(&mut rig, "prev_sw_pi", Some("1001\n"));
+    rig.run(0.05);
+    set_file(&mut rig, "available", Some("junk\n"));
+    rig.world().listings = 0;
+    rig.run(20.0);
+    assert!(rig.world().listings < 15, "{}", rig.world().listings);
+}
+
+#[test]
+fn a_bridge_that_hung_up_is_tried_again() {
+    let mut rig = stalled(Transport::RcMlx5);
+    rig.update(|facts| facts.access = Access::Tree { source: Source::Bridge, path: "bridge:42".into(), mount: 0 });
+    rig.tell(Evidence::Look(ID, Look { trouble: Some(Trouble::Disconnected), ..Look::default() }));
+    rig.run(12.0);
     assert_eq!(rig.kinds(), [Stuck]);
 }
 
