@@ -194,8 +194,9 @@ never_sends() {
 
 # Healthy jobs, with UCX's own timeouts. An idle one is rightly `quiet`.
 
-# healthy PHASE
+# healthy PHASE FEWEST-SENDS
 healthy() {
+    local sent
     unset UCX_RC_TIMEOUT
     pair "trickle $1 wait" wait
     next_phase 0
@@ -205,10 +206,12 @@ healthy() {
     [[ $1 == wait ]] || never 'event*' "${ready-0}"
     next_phase 0
     pause 5
-    result "no stall in 300 s ($(grep -o 'after [0-9]* sent' "$dir/log" | sort -k 2n | tail -n 1))"
+    sent=$(awk '$4 == "sent" && $3 > most { most = $3 } END { print most }' "$dir/log")
+    ((sent >= $2)) || fail "only $sent messages were sent"
+    result "no stall in 300 s and $sent sends"
 }
 
-idle() { healthy wait; }
-small_stream() { healthy stream=8; }
-large_stream() { healthy stream=65536; }
-alternating() { healthy alternate=25; }
+idle() { healthy wait 1; }
+small_stream() { healthy stream=8 5000; }
+large_stream() { healthy stream=65536 1000; }
+alternating() { healthy alternate=25 800; }

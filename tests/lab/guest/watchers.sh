@@ -3,7 +3,6 @@
 # says goes into a timeline for the job, and every expectation must hold for both.
 
 WATCHERS=(direct vfs)
-QUIET_AFTER=15
 # Only ends a scenario that has failed.
 PATIENCE=90
 mark=0
@@ -30,7 +29,7 @@ start_watchers() {
     for watcher in "${WATCHERS[@]}"; do
         files=/tmp/watcher/$watcher
         qpwatch daemon --config "$files.toml" --socket "$files.sock" --state-dir "$files.state" \
-            --quiet-after $QUIET_AFTER 2>"$files.log" &
+            --quiet-after "$QUIET_AFTER" 2>"$files.log" &
     done
     for watcher in "${WATCHERS[@]}"; do
         until [[ -S /tmp/watcher/$watcher.sock ]]; do pause 0.2; done
