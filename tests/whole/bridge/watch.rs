@@ -27,7 +27,8 @@ fn one_watcher_serves_all_ranks_and_ends_with_the_last() {
         });
         wait_for("one watcher", || (watchers() == 1).then_some(()));
         assert!(ranks.iter().all(|rank| children(rank.pid).is_empty()));
-        wait_for("a summary", || glob::glob(&format!("{}/seen/77/*.json", user.home.path().display())).unwrap().next());
+        wait_for("a summary", || glob::glob(&format!("{}/seen/77/*.json", user.home.path().display())).unwrap().next())
+            .unwrap();
 
         let mut last = ranks.pop().unwrap();
         assert!(ranks.iter_mut().all(|rank| rank.finish().success()));

@@ -111,7 +111,7 @@ impl User {
     /// isolated test that has called [`private_tmp`].
     pub fn ucx_vfs(&self) -> Running {
         let daemon = Running::start(self.command(Ucx::Fuse.program("ucx_vfs")).arg("-f"));
-        wait_for("ucx_vfs's socket", || glob::glob("/tmp/ucx-vfs-*.sock").unwrap().next());
+        wait_for("ucx_vfs's socket", || glob::glob("/tmp/ucx-vfs-*.sock").unwrap().next()).unwrap();
         daemon
     }
 }
