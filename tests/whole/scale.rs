@@ -9,6 +9,11 @@ use crate::support::daemon::{Daemon, Setup};
 use crate::support::node::{Node, USERS, isolated};
 use crate::support::wait_for;
 
+/// A debug build on a loaded machine gets little done on 1% of a core.
+pub fn ample() -> Setup {
+    Setup::new().config("watch.cpu_budget = 100")
+}
+
 /// Waits until every QP has been read and every process is read by this method.
 fn settled(daemon: &Daemon, qps: u64, method: &str) -> Value {
     wait_for(&format!("{qps} QPs to be read by the method {method}"), || {
@@ -46,7 +51,7 @@ fn memory_is_read_in_every_layout_and_shows_each_transports_stall() {
                 .parent(parent.path())
                 .start()
         });
-    let daemon = Setup::new().watch(parent.path()).config("watch.cpu_budget = 20").start();
+    let daemon = ample().watch(parent.path()).start();
     settled(&daemon, 80, "direct");
     let stalls = nodes.iter().zip([&[3, 13][..], &[4, 14, 24], &[5, 15, 25]]);
     let mut expected: Vec<_> = stalls.flat_map(|(node, qps)| qps.iter().map(|&qp| node.stall(0, qp).path)).collect();
@@ -61,7 +66,7 @@ fn memory_is_read_in_every_layout_and_shows_each_transports_stall() {
 #[test]
 fn one_stall_among_many_streams_is_found_in_memory_and_confirmed_in_the_files() {
     let node = Node::start("streaming --ranks 1 --qps 1000");
-    let daemon = Setup::new().watch(node.parent()).config("watch.cpu_budget = 20").start();
+    let daemon = ample().watch(node.parent()).start();
     settled(&daemon, 1000, "direct");
     let before = opens(&node, "available");
     a_stall_and_its_end_are_reported(&node, &daemon, 777);
@@ -82,7 +87,7 @@ fn the_files_take_over(node: &Node, daemon: &Daemon, cause: &str) {
 #[test]
 fn names_that_are_not_addresses_are_read_through_the_files() {
     let node = Node::start("streaming --opaque-names");
-    let daemon = Setup::new().watch(node.parent()).start();
+    let daemon = ample().watch(node.parent()).start();
     the_files_take_over(&node, &daemon, "disagrees");
     assert!(process(&daemon.dump(), node.pid(1))["coverage"]["reason"].as_str().unwrap().contains("not addresses"));
 }
@@ -91,20 +96,24 @@ fn names_that_are_not_addresses_are_read_through_the_files() {
 fn closed_memory_is_read_through_the_files() {
     isolated(|| {
         let node = Node::with("streaming --closed-memory").user(USERS[0]).start();
-        the_files_take_over(&node, &Setup::new().start(), "memory");
+        the_files_take_over(&node, &ample().start(), "memory");
     });
 }
 
 #[test]
 fn a_site_can_turn_direct_sampling_off() {
     let node = Node::start("streaming");
-    the_files_take_over(&node, &Setup::new().watch(node.parent()).config("watch.direct = false").start(), "direct");
+    the_files_take_over(
+        &node,
+        &Setup::new().watch(node.parent()).config("watch.direct = false\nwatch.cpu_budget = 100").start(),
+        "direct",
+    );
 }
 
 #[test]
 fn the_bytes_of_a_closed_endpoint_are_no_stall() {
     let node = Node::start("streaming --ranks 1 --qps 50");
-    let daemon = Setup::new().watch(node.parent()).start();
+    let daemon = ample().watch(node.parent()).start();
     settled(&daemon, 50, "direct");
     // It was streaming, so what it leaves on the heap owes a completion for ever.
     node.tell("close 0:7");
@@ -118,7 +127,7 @@ fn the_bytes_of_a_closed_endpoint_are_no_stall() {
 #[test]
 fn a_stall_that_only_the_files_show_is_not_hidden_for_good() {
     let node = Node::start("--ranks 1");
-    let daemon = Setup::new().watch(node.parent()).start();
+    let daemon = ample().watch(node.parent()).start();
     settled(&daemon, 4, "direct");
     // With the name kept and the object gone, memory says idle and the files say otherwise.
     node.tell("relocate 0:2");
@@ -130,7 +139,7 @@ fn a_stall_that_only_the_files_show_is_not_hidden_for_good() {
 #[test]
 fn a_qp_that_stalls_as_it_is_created_is_found() {
     let node = Node::start("--qps 100");
-    let daemon = Setup::new().watch(node.parent()).config("watch.cpu_budget = 20").start();
+    let daemon = ample().watch(node.parent()).start();
     settled(&daemon, 200, "direct");
     let stalled = node.qps("add-stalled 1").remove(0);
     assert_eq!(daemon.wait_for_event("stuck")["path"], stalled.path);
@@ -151,7 +160,7 @@ fn qps_that_were_never_examined_are_not_counted_as_idle() {
 #[test]
 fn the_oldest_look_ages_while_a_process_cannot_be_read() {
     let node = Node::start("--ranks 1");
-    let daemon = Setup::new().watch(node.parent()).config("watch.direct = false").start();
+    let daemon = Setup::new().watch(node.parent()).config("watch.direct = false\nwatch.cpu_budget = 100").start();
     let age = |report: &Value| process(report, node.pid(0))["coverage"]["oldest_look_s"].as_f64().unwrap();
     let first = age(&settled(&daemon, 4, "vfs"));
     node.tell("wedge");

@@ -26,10 +26,10 @@ fn entries(directory: impl AsRef<Path>) -> usize {
 fn an_endpoint_is_named_after_the_memory_that_holds_its_counters() {
     for (flags, found) in [("", true), ("--opaque-names", false)] {
         let node = Node::start(flags);
-        let qp = node.stall(1, 2);
+        let qp = node.stall(0, 2);
         let address = u64::from_str_radix(qp.path.rsplit("0x").next().unwrap(), 16).unwrap();
         let mut object = [0; 256];
-        File::open(format!("/proc/{}/mem", node.pid(1))).unwrap().read_exact_at(&mut object, address).unwrap();
+        File::open(format!("/proc/{}/mem", node.pid(0))).unwrap().read_exact_at(&mut object, address).unwrap();
         let counters = ["prev_sw_pi", "available", "bb_max"].map(|name| read(&qp.path, name));
         let holds = |text: &String| object.chunks(2).any(|it| it == text.trim().parse::<u16>().unwrap().to_ne_bytes());
         assert_eq!(counters.iter().all(holds), found, "{flags}");

@@ -8,7 +8,8 @@ use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::check::look::{check_of, list, process};
-use crate::support::daemon::{Daemon, Setup};
+use crate::scale::ample;
+use crate::support::daemon::Daemon;
 use crate::support::node::{Node, USERS, children, isolated};
 use crate::support::{signal, wait_for};
 
@@ -42,7 +43,7 @@ fn wait_until_idle(daemon: &Daemon, qps: u32) {
 fn silent_processes_delay_no_verdict_and_are_watched_again_once_they_answer() {
     isolated(|| {
         let node = Node::with("--ranks 3").user(USERS[0]).start();
-        let daemon = Setup::new().start();
+        let daemon = ample().start();
         wait_until_idle(&daemon, 12);
         node.stop(0);
         node.tell("wedge 1");
@@ -71,7 +72,7 @@ fn wedged_processes_make_nothing_pile_up() {
     isolated(|| {
         let wedged = Node::with("--ranks 12").user(USERS[0]).start();
         let neighbour = Node::with("--ranks 1").user(USERS[0]).start();
-        let daemon = Setup::new().args(["--interval", "0.1", "--stuck-after", "1"]).start();
+        let daemon = ample().args(["--interval", "0.1", "--stuck-after", "1"]).start();
         wait_until_idle(&daemon, 52);
         wedged.tell("wedge");
         for &pid in wedged.pids() {
@@ -106,7 +107,7 @@ fn a_shell_gets_the_output_of_check_while_a_read_is_beyond_killing() {
 fn the_daemon_stops_and_restarts_while_a_read_is_beyond_killing() {
     isolated(|| {
         let node = Node::with("").user(USERS[0]).start();
-        let mut daemon = Setup::new().start();
+        let mut daemon = ample().start();
         wait_until_idle(&daemon, 8);
         node.tell("wedge 0");
         node.wait_until_holding(0);
@@ -124,7 +125,7 @@ fn a_reader_is_replaced_after(blow: Signal) {
     isolated(|| {
         let node = Node::with("").user(USERS[0]).start();
         let other = Node::with("").user(USERS[1]).start();
-        let daemon = Setup::new().start();
+        let daemon = ample().start();
         wait_until_idle(&daemon, 16);
         let (struck, spared) = (reader_of(&daemon, USERS[0]).unwrap(), reader_of(&daemon, USERS[1]).unwrap());
         signal(struck.pid as u32, blow);
@@ -152,7 +153,7 @@ fn a_stopped_reader_is_replaced() {
 fn a_reader_that_is_killed_again_and_again_comes_back_ever_later_and_is_no_all_clear() {
     isolated(|| {
         let node = Node::with("").user(USERS[0]).start();
-        let daemon = Setup::new().start();
+        let daemon = ample().start();
         wait_until_idle(&daemon, 8);
         let (mut births, mut blind) = (BTreeSet::new(), false);
         wait_for("four readers", || {
