@@ -54,7 +54,8 @@ fn only_what_a_verdict_needs_is_touched() {
 
 #[test]
 fn a_process_whose_endpoints_are_vanishing_is_listed_less_and_its_stall_is_still_found() {
-    let node = Node::start("streaming --qps 8");
+    // Opaque names are never used again, so each closed endpoint's directory is seen to go.
+    let node = Node::start("streaming --qps 8 --opaque-names");
     let daemon = Setup::new().watch(node.parent()).config("watch.direct = false\nwatch.cpu_budget = 50").start();
     wait_for("every QP to be read", || (daemon.dump()["counts"]["active"] == 16).then_some(()));
     let listings = |rank| node.status(rank)["touched"]["uct/worker/*/iface/*/ep"].as_u64().unwrap();
