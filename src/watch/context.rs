@@ -142,7 +142,8 @@ impl Context {
     pub fn tell_of_queue(&mut self, kind: EventKind, process: &Process, queue: &Queue, stall: &Stall) {
         let qp = process.describe(queue);
         let waited = if kind == EventKind::Unpolled { stall.age() } else { stall.counted() };
-        let (span, cause) = (Span(waited), stall.cause);
+        let before_the_end = stall.suspected.filter(|_| kind == EventKind::Lost);
+        let (span, cause) = (Span(waited), before_the_end.map_or(stall.cause, |(_, cause)| cause));
         let what = match kind {
             EventKind::Stuck => format!("is stuck: no completion for {span} (cause: {cause})"),
             EventKind::Recovered => format!("moves again after {span}"),

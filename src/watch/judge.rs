@@ -49,6 +49,9 @@ impl Process {
             if stall.told != Told::Stuck || !matches!(cause, Cause::Unknown | Cause::NotPolling) {
                 (stall.standing, stall.cause) = (standing, cause);
             }
+            if matches!(standing, Standing::Confirmed(_)) && stall.is_worth_a_trace() {
+                stall.suspected = Some((context.now, cause));
+            }
             let Some(told) = told.filter(|told| *told > stall.told) else { continue };
             stall.told = told;
             any_stuck |= told == Told::Stuck;

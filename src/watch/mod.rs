@@ -30,7 +30,7 @@ mod stall;
 mod tests;
 mod visibility;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::Duration;
 
 use self::context::Context;
@@ -49,11 +49,16 @@ use crate::units::{Pid, Time};
 
 /// A process weighs as much as this many queues when the budget is shared out.
 const PROCESS_WEIGHT: usize = 100;
+/// A link that drops can kill its users before the port is next read, and its event should name them.
+const DEPARTED_FOR: Duration = Duration::from_secs(10);
+const MOST_DEPARTED: usize = 4096;
 
 pub struct Watch {
     context: Context,
     processes: BTreeMap<ProcId, Process>,
     jobs: Jobs,
+    /// The users of each device that have just left, oldest first.
+    departed: VecDeque<(Time, String, DeviceUser)>,
     errands: Errands,
     /// `None` until the node has been searched.
     blind_spots: Option<Vec<Finding>>,
@@ -74,6 +79,7 @@ impl Watch {
             context,
             processes: BTreeMap::new(),
             jobs: Jobs::default(),
+            departed: VecDeque::new(),
             errands: Errands::default(),
             blind_spots: None,
             first_found: ProcId(0),
@@ -103,6 +109,11 @@ impl Watch {
 
     pub fn observe(&mut self, now: Time, evidence: &Evidence) -> Vec<Event> {
         self.context.now = now.max(self.context.now);
+        match evidence {
+            Evidence::Left(id) => self.note_departure(*id),
+            Evidence::Found(id, facts) if !facts.alive => self.note_departure(*id),
+            _ => {}
+        }
         let context = &mut self.context;
         match evidence {
             Evidence::Found(id, facts) => {
@@ -243,17 +254,30 @@ impl Watch {
         }
     }
 
+    fn note_departure(&mut self, id: ProcId) {
+        let Some(process) = self.processes.get(&id) else { return };
+        let now = self.context.now;
+        self.departed.extend(process.devices().map(|device| (now, device.to_owned(), process.as_device_user())));
+        while self.departed.len() > MOST_DEPARTED
+            || self.departed.front().is_some_and(|left| now - left.0 > DEPARTED_FOR)
+        {
+            self.departed.pop_front();
+        }
+    }
+
     fn tell_of_device(&mut self, kind: EventKind, device: Option<String>, port: Option<u32>, message: String) {
-        let users =
-            self.processes.values().filter(|process| process.devices().any(|used| Some(used) == device.as_deref()));
-        let processes = users.map(|Process { facts, .. }| DeviceUser {
-            pid: facts.pid,
-            owner: facts.owner.clone(),
-            command: facts.command.clone(),
-            rank: facts.rank,
-        });
-        let event =
-            Event { processes: processes.collect(), device: device.clone(), port, ..self.context.event(kind, message) };
+        let is_it = |used: &str| Some(used) == device.as_deref();
+        let present = self.processes.values().filter(|process| process.devices().any(is_it));
+        let departed =
+            self.departed.iter().filter(|(left, used, _)| self.context.now - *left <= DEPARTED_FOR && is_it(used));
+        let users = departed.map(|(_, _, user)| user.clone()).chain(present.map(Process::as_device_user));
+        let users: BTreeMap<_, _> = users.map(|user| (user.pid, user)).collect();
+        let event = Event {
+            processes: users.into_values().collect(),
+            device: device.clone(),
+            port,
+            ..self.context.event(kind, message)
+        };
         self.context.events.push(event);
     }
 }

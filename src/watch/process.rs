@@ -9,6 +9,7 @@ use super::queue::Queue;
 use super::readings::ActivityReading;
 use super::rules::Owed;
 use super::stall::{Stall, Standing, Told};
+use crate::report::event::DeviceUser;
 use crate::report::{Activity, EventKind, Source};
 use crate::units::Time;
 
@@ -95,6 +96,11 @@ impl Process {
         self.facts.devices.iter().map(String::as_str).chain(in_use)
     }
 
+    pub fn as_device_user(&self) -> DeviceUser {
+        let Facts { pid, owner, command, rank, .. } = self.facts.clone();
+        DeviceUser { pid, owner, command, rank }
+    }
+
     pub fn stalls(&self) -> impl Iterator<Item = (&Queue, &Stall)> {
         let queues = self.stalled.iter().filter_map(|&at| self.queues.get(at as usize));
         queues.filter_map(|queue| Some((queue, queue.stall.as_deref()?)))
@@ -131,9 +137,11 @@ impl Process {
             }
             standing => matches!(standing, Standing::Confirmed(_)) || stall.told == Told::Unconfirmed,
         };
+        // A process that is dying of the error no longer polls.
+        let dying = stall.suspected.is_some_and(|(time, _)| context.now - time <= std::time::Duration::from_secs(3));
         if stall.told == Told::Stuck {
             context.tell_of_queue(EventKind::Gone, self, queue, stall);
-        } else if owed && seen_alive && polled && stall.is_worth_a_trace() {
+        } else if owed && seen_alive && (dying || polled && stall.is_worth_a_trace()) {
             context.tell_of_queue(EventKind::Lost, self, queue, stall);
         }
     }

@@ -24,6 +24,8 @@ pub struct Stall {
     pub doubted: u8,
     /// When the VFS last showed it. Memory alone may be a freed endpoint's.
     pub confirmed: Option<Time>,
+    /// When it was last both confirmed and old enough for its end to be worth an event, and its cause then.
+    pub suspected: Option<(Time, Cause)>,
     /// Time in which the process was shown not to poll, or did not run.
     pub excused: Duration,
     excused_until: Time,
@@ -80,6 +82,7 @@ impl Stall {
             samples: 1,
             doubted: 0,
             confirmed: None,
+            suspected: None,
             excused: Duration::ZERO,
             excused_until: since,
 

@@ -298,3 +298,29 @@ fn evidence_alone_replays_to_the_same_report_and_a_cut_is_told() {
         assert_eq!((report.status, report.complete), (Status::Critical, false), "cut at {length}");
     }
 }
+
+#[test]
+fn a_process_that_stops_polling_as_it_dies_still_leaves_its_trace() {
+    for (seconds, events) in [(1.5, vec![Lost]), (10.0, vec![])] {
+        let mut rig = stalled(Transport::RcMlx5).real();
+        rig.run(7.0);
+        rig.activity = Activity::Computing;
+        rig.run(seconds);
+        rig.tell(Evidence::Left(ID));
+        assert_eq!(rig.kinds(), events, "computing for {seconds} s");
+        assert!(rig.events.iter().all(|event| event.cause != Some(Cause::NotPolling)));
+    }
+}
+
+#[test]
+fn a_port_that_drops_names_a_process_that_has_just_died_of_it() {
+    for (seconds, named) in [(0.0, 1), (20.0, 0)] {
+        let mut rig = stalled(Transport::RcMlx5).real();
+        rig.ports = port("active", &[]);
+        rig.run(1.0);
+        rig.tell(Evidence::Left(ID));
+        rig.run(seconds);
+        rig.tell(Evidence::Ports(port("down", &[])));
+        assert_eq!((rig.kinds(), rig.events[0].processes.len()), (vec![PortDown], named));
+    }
+}

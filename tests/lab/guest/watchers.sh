@@ -4,7 +4,7 @@
 
 WATCHERS=(direct vfs)
 # Only ends a scenario that has failed.
-PATIENCE=90
+PATIENCE=180
 mark=0
 
 ask() { qpwatch "$2" --socket "/tmp/watcher/$1.sock" "${@:3}"; }
