@@ -42,6 +42,7 @@ pair() {
     await "rank 1 observed $source WATCHER"
     await 'job communicating'
     # While all jobs start at once, a process can starve for long enough to be `unresponsive`.
+    # shellcheck disable=SC2034 # scenarios.sh reads it
     ready=${EPOCHREALTIME/./}
 }
 
