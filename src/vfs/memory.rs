@@ -13,7 +13,7 @@ use crate::units::Pid;
 const RANGES_A_CALL: usize = 1024;
 const BYTES_A_CALL: usize = 128 << 10;
 /// Copying this much between two endpoints costs less than a range of its own. No page fits in it.
-const BRIDGED_GAP: usize = 1024;
+const BRIDGED_GAP: usize = 4000;
 const SMALLEST_PAGE: usize = 4096;
 
 fn copy(pid: Pid, ranges: &[RemoteIoVec], into: &mut [u8]) -> Result<usize, Errno> {

@@ -47,6 +47,7 @@ struct Job {
     /// It has queues or devices at all, and is no service.
     may_be_quiet: bool,
     gpu: bool,
+    ranks: usize,
     reviewed: Time,
 }
 
@@ -70,6 +71,11 @@ impl Jobs {
         let job = self.jobs.get(owner).filter(|job| job.silent)?;
         let may_hang = job.traffic.is_some() && job.may_be_quiet && job.state != JobState::Working;
         Some(Silence { span: now - job.traffic.unwrap_or(job.born), may_hang })
+    }
+
+    /// Whether a scheduler's job has several ranks here and all are stopped. A lone one may have been stopped alone.
+    pub fn is_suspended_whole(&self, owner: &Owner) -> bool {
+        owner.job.is_some() && self.jobs.get(owner).is_some_and(|job| job.state == JobState::Suspended && job.ranks > 1)
     }
 
     pub fn take_packets(&mut self, device: &str, context: &Context) {
@@ -159,6 +165,7 @@ impl Jobs {
 impl Job {
     fn review(&mut self, ranks: &[&Process], ports: PortWord, context: &Context) {
         let now = context.now;
+        self.ranks = ranks.len();
         let by_port = if let PortWord::Traffic(time) = ports { Some(time) } else { None };
         let traffic = ranks.iter().map(|rank| rank.traffic).max().flatten().max(by_port);
         if traffic > self.traffic {

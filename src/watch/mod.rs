@@ -220,7 +220,10 @@ impl Watch {
             if waits && self.jobs.silence(&process.facts.owner, self.context.now).is_some() {
                 process.review_errors(&mut self.context);
             }
-            if process.trouble.is_some() {
+            if self.jobs.is_suspended_whole(&process.facts.owner) {
+                process.hushed_until = self.context.now + 2 * self.context.interval();
+            }
+            if !process.is_observed() {
                 process.review_visibility(&mut self.context);
             }
         }

@@ -6,14 +6,16 @@ use super::Context;
 use super::evidence::Look;
 use super::order::Cost;
 use super::process::Process;
+use super::queue::{Condition, Queue};
+use super::rules::Owed;
 use crate::units::Time;
 
 /// How the budget is divided. The rest pays for the core, discovery and the ports.
-const FOR_SWEEPS: f64 = 0.56;
-const FOR_LISTINGS: f64 = 0.12;
+const FOR_SWEEPS: f64 = 0.52;
+const FOR_LISTINGS: f64 = 0.13;
 /// File reads get the sweeps' part too, where memory cannot be read.
-const FOR_FILES: f64 = 0.06;
-pub const FOR_ACTIVITY: f64 = 0.05;
+const FOR_FILES: f64 = 0.04;
+pub const FOR_ACTIVITY: f64 = 0.03;
 
 /// What it costs to pass an order and its answer between processes.
 const ROUND_TRIP: f64 = 40e-6;
@@ -66,6 +68,8 @@ pub struct Pace {
     /// Queues that have to be read through their files.
     pub through_files: usize,
     pub unexamined: usize,
+    /// A queue that was at rest has begun to wait, and has been seen to only once.
+    pub new_wait: bool,
     pub stalls: StallNotes,
     /// `stalls` has to be worked out again.
     pub stale: bool,
@@ -90,6 +94,7 @@ impl Default for Pace {
             vanished: None,
             through_files: 0,
             unexamined: 0,
+            new_wait: false,
             stalls: StallNotes::default(),
             stale: false,
             period: Duration::ZERO,
@@ -193,11 +198,19 @@ impl Process {
                 crate::report::Method::Vfs => queue.notes.files_read = context.now,
             }
         }
+        let begins_to_wait = |queue: &Queue| {
+            !queue.moving
+                && !queue.still
+                && queue.stall.is_none()
+                && queue.seen == context.now
+                && self.owes(queue) == Some(Owed::Yes)
+        };
+        self.pace.new_wait = self.pace.period > context.stuck_after() / 2 && self.queues.iter().any(begins_to_wait);
         let pace = &mut self.pace;
         (pace.through_files, pace.unexamined) = self.queues.iter().fold((0, 0), |(files, unexamined), queue| {
             (
                 files + usize::from(!queue.notes.swept),
-                unexamined + usize::from(queue.condition == super::queue::Condition::Unexamined),
+                unexamined + usize::from(queue.condition == Condition::Unexamined),
             )
         });
         if look.listed {

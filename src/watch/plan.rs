@@ -42,7 +42,9 @@ impl Process {
             Some(Trouble::Refused(_)) => RETRY_REFUSED,
             _ => self.pace.look_period(share, context.interval(), mostly_direct),
         };
-        let routine = self.pace.routine.map_or(context.now, |last| context.on_beat(last, self.pace.period));
+        // A second look is what starts a stall's clock running, so it must not wait for a long round.
+        let period = if self.pace.new_wait { context.stuck_after() / 2 } else { self.pace.period };
+        let routine = self.pace.routine.map_or(context.now, |last| context.on_beat(last, period));
         let affordable = context.is_check() || self.pace.files.balance > 0.0;
         let catch_up =
             (self.pace.unexamined > 0 && affordable && self.pace.vanished <= self.pace.listed).then_some(context.now);

@@ -28,6 +28,8 @@ pub struct Process {
     /// It has been out of sight since then.
     pub interrupted: bool,
     pub told_unresponsive: bool,
+    /// Its job is suspended, or may be about to be, which is no news.
+    pub hushed_until: Time,
     pub fallback: Option<String>,
     pub activity: Option<(Time, ActivityReading)>,
     pub worked: Option<Time>,
@@ -68,6 +70,7 @@ impl Process {
             answered: None,
             interrupted: false,
             told_unresponsive: false,
+            hushed_until: Time::default(),
             fallback: None,
             activity: None,
             worked: None,
@@ -109,6 +112,9 @@ impl Process {
     pub fn update(&mut self, facts: Facts, context: &mut Context) {
         if facts.access != self.facts.access {
             (self.trouble, self.troubled, self.pace) = (None, None, self.pace.restarted());
+        }
+        if facts.stopped && !self.facts.stopped && facts.owner.job.is_some() {
+            self.hushed_until = context.now + context.interval() / 4;
         }
         self.facts = facts;
         self.review_visibility(context);

@@ -68,7 +68,7 @@ impl Process {
         let visibility = self.visibility().0;
         self.interrupted |= visibility != Visibility::Observed;
         match visibility {
-            Visibility::Unresponsive if !self.told_unresponsive => {
+            Visibility::Unresponsive if !self.told_unresponsive && context.now >= self.hushed_until => {
                 self.told_unresponsive = true;
                 context.tell_of_process(EventKind::Unresponsive, self);
             }

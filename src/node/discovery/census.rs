@@ -23,8 +23,10 @@ const LONGEST_WAIT: Duration = Duration::from_millis(1500);
 /// The longest pause between looks at a process: one that is reported has little left to show.
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 const LONGEST_PAUSE_WHEN_READ: Duration = Duration::from_secs(240);
-/// Up to this many reported processes are checked for being stopped in every round; beyond it, in every other.
+/// Up to this many reported processes are checked for being stopped in every round. Beyond it, each is checked
+/// when its CPU time stands still, and else in its turn.
 const PULSES_A_ROUND: usize = 32;
+const ROUNDS_A_PULSE: u64 = 30;
 
 pub struct Entry {
     pub stat: Stat,
@@ -41,9 +43,20 @@ pub struct Entry {
     due: Instant,
     /// Its CPU time at the last look. A process that has not run since cannot have changed.
     ran: Option<TimeSpec>,
+    clock: Option<ClockId>,
+    /// Its CPU time in the last round, and whether that had stood still.
+    pulse: (Option<TimeSpec>, bool),
 }
 
 impl Entry {
+    /// To be stopped or to exit, a process has to run, and then runs no more.
+    fn has_just_halted(&mut self) -> bool {
+        let time = cpu_time(self.clock);
+        let halted = time == self.pulse.0;
+        let was_halted = std::mem::replace(&mut self.pulse, (time, halted)).1;
+        time.is_none() || halted && !was_halted
+    }
+
     fn postpone(&mut self, now: Instant) {
         let awaits_bridge =
             self.details.as_ref().is_some_and(|details| details.bridge_loaded && details.ucx == Some(true));
@@ -96,7 +109,7 @@ impl Census {
         let present = if whole_node { self.list() } else { Some(named.map(|pid| (pid, 0)).collect()) };
         let mut due = Vec::new();
         for (pid, entry) in self.entries.iter_mut().filter(|(_, entry)| entry.due <= now) {
-            if entry.ran.is_some() && entry.ran == cpu_time(*pid) && !entry.lacks_labels() {
+            if entry.ran.is_some() && entry.ran == cpu_time(entry.clock) && !entry.lacks_labels() {
                 entry.postpone(now);
             } else {
                 due.push(*pid);
@@ -133,7 +146,8 @@ impl Census {
 
     /// Reads what cannot block, and says whether the rest is worth reading.
     fn visit(&mut self, pid: Pid, now: Instant, changed: &mut bool) -> bool {
-        let ran = cpu_time(pid);
+        let clock = ClockId::pid_cpu_clock_id(nix::unistd::Pid::from_raw(pid.0 as i32)).ok();
+        let ran = cpu_time(clock);
         let stat = Stat::read(pid).filter(|stat| !stat.kernel && !stat.ended);
         let known = self.entries.remove(&pid);
         *changed |= known.as_ref().is_some_and(|entry| {
@@ -142,7 +156,7 @@ impl Census {
         let Some(stat) = stat else { return false };
         let known = known.filter(|entry| entry.stat.start == stat.start);
         let is_news = known.as_ref().is_none_or(|entry| {
-            let settling = entry.pause < LONGEST_PAUSE && entry.stat.cpu != stat.cpu;
+            let settling = entry.pause < LONGEST_PAUSE && entry.followed != Some(true) && entry.stat.cpu != stat.cpu;
             settling || entry.lacks_labels() || entry.stat.size != stat.size || entry.stat.command != stat.command
         });
         let identity = if is_news { Identity::read(pid) } else { known.as_ref().map(|entry| entry.identity.clone()) };
@@ -168,6 +182,8 @@ impl Census {
                     pause,
                     due: now,
                     ran,
+                    clock,
+                    pulse: (None, false),
                 }
             }
         };
@@ -236,21 +252,15 @@ impl Census {
 
     /// Sees whether the reported processes still run, and says whether that has changed for any.
     pub fn take_pulses(&mut self, round: u64) -> bool {
-        let followed = self.entries.values().filter(|entry| entry.followed.is_some()).count();
+        let crowded = self.entries.values().filter(|entry| entry.followed.is_some()).count() > PULSES_A_ROUND;
         let mut changed = false;
         self.entries.retain(|pid, entry| {
-            if entry.followed.is_none() || followed > PULSES_A_ROUND && !(u64::from(pid.0) + round).is_multiple_of(2) {
+            let turn = (u64::from(pid.0) + round).is_multiple_of(ROUNDS_A_PULSE);
+            if entry.followed.is_none() || crowded && !entry.stopped && !entry.has_just_halted() && !turn {
                 return true;
             }
             let stopped = is_frozen(*pid);
-            // A tree that its process serves tells of an exit by itself, and a zombie does not hold on to one.
-            let alive = match followed > PULSES_A_ROUND && entry.followed == Some(true) {
-                true => {
-                    nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid.0 as i32), None)
-                        != Err(nix::errno::Errno::ESRCH)
-                }
-                false => Stat::read(*pid).is_some_and(|stat| !stat.ended && stat.start == entry.stat.start),
-            };
+            let alive = Stat::read(*pid).is_some_and(|stat| !stat.ended && stat.start == entry.stat.start);
             changed |= !alive || std::mem::replace(&mut entry.stopped, stopped) != stopped;
             alive
         });
@@ -267,8 +277,8 @@ impl Census {
 }
 
 /// One system call, where a file in `/proc` takes three and has to be composed.
-fn cpu_time(pid: Pid) -> Option<TimeSpec> {
-    ClockId::pid_cpu_clock_id(nix::unistd::Pid::from_raw(pid.0 as i32)).and_then(ClockId::now).ok()
+fn cpu_time(clock: Option<ClockId>) -> Option<TimeSpec> {
+    clock?.now().ok()
 }
 
 fn age(stat: &Stat) -> Duration {

@@ -85,6 +85,19 @@ fn work_suspension_and_services_are_never_quiet() {
 }
 
 #[test]
+fn a_job_suspended_whole_raises_nothing_but_a_rank_left_stopped_does() {
+    let mut rig = job(settings(), Transport::RcMlx5);
+    let other = Facts { pid: Pid(43), access: Access::Nothing, ..rig.facts.clone() };
+    rig.tell(Evidence::Found(ProcId(2), Facts { stopped: true, ..other.clone() }));
+    rig.update(|facts| facts.stopped = true);
+    rig.run(400.0);
+    assert_eq!((rig.kinds(), state(&rig)), (vec![], JobState::Suspended));
+    rig.tell(Evidence::Found(ProcId(2), other));
+    rig.run(3.0);
+    assert_eq!(rig.kinds(), [EventKind::Unresponsive]);
+}
+
+#[test]
 fn a_job_that_never_communicated_is_not_quiet() {
     let mut rig = Rig::with(settings()).real();
     rig.world().add(1, SendQueue::new(Transport::RcMlx5, 0));
