@@ -107,6 +107,11 @@ impl Span {
     pub const fn secs(seconds: u64) -> Self {
         Self(Duration::from_secs(seconds))
     }
+
+    /// From a report's seconds; zero for a figure that makes no sense.
+    pub fn of(seconds: f64) -> Self {
+        Self(Duration::try_from_secs_f64(seconds).unwrap_or_default())
+    }
 }
 
 impl FromStr for Span {

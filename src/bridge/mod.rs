@@ -2,8 +2,7 @@
 
 mod client;
 pub mod library;
-mod socket;
-pub mod watcher;
+pub mod socket;
 
 use std::fs;
 

@@ -8,8 +8,10 @@ use anyhow::ensure;
 use crate::config::Config;
 use crate::job::gather::Query;
 use crate::job::launch::Launcher;
-use crate::job::scheduler::{JobId, hostlist};
+use crate::job::scheduler::hostlist;
 use crate::job::{print, verdict};
+use crate::node::discovery::JOB_VARIABLES;
+use crate::sys::words::JobId;
 use crate::units::Span;
 
 /// One verdict for a job, running or ended, from all its nodes
@@ -57,8 +59,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     ensure!(!args.timeout.0.is_zero() && !args.interval.0.is_zero(), "--timeout and --interval must be above 0");
     let hosts = hostlist::expand(args.hosts.as_deref().unwrap_or_default())?;
     ensure!(args.hosts.is_none() || !hosts.is_empty(), "--hosts names no host");
-    let surrounding =
-        || ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"].iter().find_map(|name| std::env::var(name).ok()?.parse().ok());
+    let surrounding = || JOB_VARIABLES.iter().find_map(|name| std::env::var(name).ok()?.parse().ok());
     let mut passed_on = Vec::new();
     for (flag, path) in [("socket", &args.socket), ("config", &args.config)] {
         if let Some(path) = path {

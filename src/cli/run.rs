@@ -8,8 +8,9 @@ use std::process::{Command, ExitCode};
 
 use anyhow::Context;
 
-use crate::bridge::{library, watcher};
+use crate::bridge::library;
 use crate::config::Config;
+use crate::daemon::watcher;
 
 /// Run a command so that its UCX can be watched, whatever UCX was built with
 ///

@@ -9,8 +9,9 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use serde::Deserialize;
 
-pub use self::places::{fragment_dir, private_dir};
+pub use self::places::{NODE_STATE_DIR, fragment_dir, private_dir};
 pub use self::ranges::{interval, positive};
+use crate::sys::tools::Tools;
 use crate::sys::user::own_uid;
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -96,6 +97,10 @@ impl Config {
 
     pub fn state_dir(&self) -> PathBuf {
         self.daemon.state_dir.clone().unwrap_or_else(places::state_dir)
+    }
+
+    pub fn tools(&self) -> Tools {
+        Tools::new(self.hook.path.clone(), self.hook.slurm_conf.clone())
     }
 
     pub fn host(&self) -> String {

@@ -10,6 +10,7 @@ mod socket;
 pub mod stalls;
 pub mod summaries;
 mod systemd;
+pub mod watcher;
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -64,7 +65,7 @@ pub async fn serve(source: reload::Source) -> anyhow::Result<()> {
 }
 
 /// Watches with no socket, history or actions until `end` completes. Events go to standard error.
-pub async fn watch_until<T>(config: Config, end: impl Future<Output = T>) -> anyhow::Result<T> {
+async fn watch_until<T>(config: Config, end: impl Future<Output = T>) -> anyhow::Result<T> {
     let pipeline = Pipeline::start(&config, config.host())?;
     let hub = Hub::new(&pipeline, config, Journal::start(Destination::StandardError)?, None);
     let summaries = Summaries::start_in(hub.clone(), hub.config.borrow().state_dir());

@@ -13,10 +13,11 @@ use tokio::task::{spawn_blocking, spawn_local};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::hub::Hub;
-use crate::job::gather::Remembered;
-use crate::job::store::{Store, make_dir};
+use crate::job::store::Store;
+use crate::job::summary::Remembered;
 use crate::job::summary::Summary;
 use crate::report::{Event, EventKind, Owner, Scope, Visibility};
+use crate::sys::dir::make_dir;
 use crate::units::Time;
 
 const MOST_JOBS: usize = 256;

@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use crate::config::Config;
 use crate::daemon::client;
-use crate::node::activity::{self, proc};
-use crate::node::kernel_log;
+use crate::node::{activity, kernel_log, proc};
 use crate::report::{Report, Visibility};
 use crate::sys::user::own_uid;
 use crate::units::Pid;

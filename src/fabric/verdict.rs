@@ -24,9 +24,7 @@ impl Default for Verdict {
 impl Verdict {
     /// An empty remedy is none.
     pub fn add(&mut self, status: Status, text: impl Into<String>, remedy: &str) {
-        let remedy = (!remedy.is_empty()).then(|| remedy.into());
-        let at = self.findings.partition_point(|finding| finding.status >= status);
-        self.findings.insert(at, Finding { status, blind: status == Status::Unknown, text: text.into(), remedy });
+        Finding::new(status, status == Status::Unknown, text.into(), remedy).join(&mut self.findings);
         self.status = self.status.max(status);
     }
 

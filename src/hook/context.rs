@@ -3,9 +3,10 @@
 use anyhow::Context;
 use nix::unistd::{Gid, Group, Uid, User};
 
-use crate::job::scheduler::{JobId, Scheduler};
+use crate::job::scheduler::Scheduler;
 use crate::report::Owner;
 use crate::sys::user::own_uid;
+use crate::sys::words::JobId;
 
 pub fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 
-use crate::job::scheduler::Tools;
+use crate::sys::tools::Tools;
 
 const PREFIX: &str = "qpwatch: ";
 const PATIENCE: Duration = Duration::from_millis(2500);

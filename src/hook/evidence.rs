@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use serde_json::{Value, json};
 
 use crate::config::Config;
-use crate::job::store::{make_dir, prune};
 use crate::report::SCHEMA;
+use crate::sys::dir::{make_dir, prune};
 use crate::sys::file;
 
 const MOST_THREADS: usize = 1024;

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::context::Job;
 use crate::config::Config;
-use crate::job::store::{json_files, make_dir, prune};
+use crate::sys::dir::{json_files, make_dir, prune};
 use crate::sys::file;
 use crate::watch::readings::PortReading;
 

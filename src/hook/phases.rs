@@ -15,13 +15,14 @@ use super::ledger::{Ledger, Snapshot};
 use super::{Phase, evidence, ports, private_tmp, stale, vfs};
 use crate::config::Config;
 use crate::daemon::{client, journal};
-use crate::job::gather::Remembered;
-use crate::job::scheduler::{JobId, Scheduler, Tools};
-use crate::job::store::{self, Store};
+use crate::job::scheduler::Scheduler;
+use crate::job::store::Store;
+use crate::job::summary::Remembered;
 use crate::job::summary::Summary;
 use crate::node::ports::PortReader;
 use crate::report::text;
 use crate::sys::block_on;
+use crate::sys::words::JobId;
 
 /// Summaries that a node keeps when the site has named no directory for them.
 const MOST_SUMMARIES: usize = 10_000;
@@ -97,7 +98,7 @@ impl Call {
 
     fn serve_trees(&self, job: &Job, ledger: &Ledger) -> anyhow::Result<()> {
         if self.config.hook.start_vfs
-            && let Some(server) = vfs::ensure(&job.user, &Tools::of(&self.config), ledger)?
+            && let Some(server) = vfs::ensure(&job.user, &self.config.tools(), ledger)?
         {
             private_tmp::arrange(&server)?;
         }
@@ -105,7 +106,7 @@ impl Call {
     }
 
     fn epilog(&self) -> anyhow::Result<Ending> {
-        let (job, ledger, tools) = (Job::of(&self.arguments)?, Ledger::of(&self.config), Tools::of(&self.config));
+        let (job, ledger, tools) = (Job::of(&self.arguments)?, Ledger::of(&self.config), self.config.tools());
         let start = ledger.note_end(&job);
         scope(|scope| {
             scope.spawn(|| {
@@ -154,7 +155,7 @@ impl Call {
             return true;
         }
         let local = Store::of_node(&self.config);
-        store::prune(&local.0, MOST_SUMMARIES);
+        crate::sys::dir::prune(&local.0, MOST_SUMMARIES);
         self.attempt("write the summary", local.publish(summary)).is_some()
     }
 
@@ -232,8 +233,7 @@ impl Call {
 
     /// Whether the node is now drained under a reason of ours.
     fn drain(&self, health: &Health) -> bool {
-        let (tools, node) =
-            (Tools::of(&self.config), context::variable("SLURMD_NODENAME").unwrap_or(self.config.host()));
+        let (tools, node) = (self.config.tools(), context::variable("SLURMD_NODENAME").unwrap_or(self.config.host()));
         let applied = block_on(drain::apply(&tools, &node, health, self.phase == Phase::Health));
         let step = self.attempt("drain or resume the node", applied).unwrap_or(Step::Nothing);
         match &step {

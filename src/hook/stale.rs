@@ -7,7 +7,7 @@ use anyhow::ensure;
 use rustix::io::Errno;
 
 use super::context::Account;
-use crate::job::scheduler::Tools;
+use crate::sys::tools::Tools;
 
 pub struct Mount {
     point: PathBuf,

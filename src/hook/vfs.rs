@@ -14,8 +14,8 @@ use rustix::process::Pid;
 use super::context::Account;
 use super::ledger::Ledger;
 use super::stale;
-use crate::job::scheduler::Tools;
-use crate::job::store::make_dir;
+use crate::sys::dir::make_dir;
+use crate::sys::tools::Tools;
 
 const SHARED_TREES: &str = "/tmp/ucx";
 

@@ -6,9 +6,9 @@ use anyhow::{Context, bail, ensure};
 use jiff::Timestamp;
 use serde::Deserialize;
 
-use super::store::json_files;
 use super::summary::{self, History};
 use crate::report::{Activity, Cause, JobState, Owner, Port, QpState, SCHEMA, Status, Visibility};
+use crate::sys::dir::json_files;
 use crate::sys::file;
 use crate::units::{Pid, QpNum};
 

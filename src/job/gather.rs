@@ -8,13 +8,14 @@ use serde_json::json;
 
 use super::account;
 use super::launch::{Launch, Launcher};
-use super::scheduler::{JobId, Record, Scheduler, Stage, Tools, hostlist};
-use super::store::{self, Store};
-use super::summary::Summary;
+use super::scheduler::{Record, Scheduler, Stage, hostlist};
+use super::store::Store;
+use super::summary::Remembered;
 use super::verdict::Evidence;
 use crate::config::Config;
 use crate::daemon::client;
 use crate::report::{JobState, Report};
+use crate::sys::words::JobId;
 use crate::units::Span;
 
 pub struct Query {
@@ -49,7 +50,7 @@ impl Query {
     }
 
     pub fn gather(&self) -> anyhow::Result<Evidence> {
-        let (start, tools, mut evidence) = (Instant::now(), Tools::of(&self.config), self.evidence());
+        let (start, tools, mut evidence) = (Instant::now(), self.config.tools(), self.evidence());
         let mut record = None;
         if let Some(id) = self.id.as_ref().filter(|id| !id.as_str().starts_with("launcher-")) {
             let deadline = (self.timeout.0 / 2).min(Duration::from_secs(10));
@@ -106,7 +107,7 @@ impl Query {
     fn add_summaries(&self, evidence: &mut Evidence) -> anyhow::Result<()> {
         let Some(id) = &evidence.id else { return Ok(()) };
         let mut dirs = Store::readable(&self.config).into_iter().map(|store| store.job_dir(id));
-        let Some(dir) = dirs.find(|dir| store::json_files(dir).is_ok_and(|files| !files.is_empty())) else {
+        let Some(dir) = dirs.find(|dir| crate::sys::dir::json_files(dir).is_ok_and(|files| !files.is_empty())) else {
             return Ok(());
         };
         let saved = account::read(&[dir])?;
@@ -174,10 +175,4 @@ impl Query {
         }
         Ok(report)
     }
-}
-
-/// The daemon's answer to `{"op": "summary"}`.
-#[derive(Default, serde::Serialize, serde::Deserialize)]
-pub struct Remembered {
-    pub summaries: Vec<Summary>,
 }

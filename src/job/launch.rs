@@ -12,8 +12,9 @@ use tokio::time::Instant;
 
 use super::account;
 use super::frames;
-use super::scheduler::{Record, Tools};
+use super::scheduler::Record;
 use super::verdict::Evidence;
+use crate::sys::tools::Tools;
 use crate::sys::{command, user};
 
 /// Nodes that are asked at once, by the launchers that connect to each.

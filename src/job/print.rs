@@ -2,11 +2,11 @@
 
 use std::fmt::Write;
 
-use super::summary::span;
 use super::suspects::Group;
 use super::verdict::{HostStall, Verdict};
 use crate::report::text::{self, count, or_dash};
 use crate::report::{Activity, JobState, Port, Status};
+use crate::units::Span;
 
 /// Rows in each list.
 const ROWS: usize = 5;
@@ -108,7 +108,7 @@ fn stall_row(HostStall { host, stall }: &HostStall) -> Vec<String> {
         or_dash(stall.device.as_ref()),
         stall.kind.to_string(),
         format!("{:.0}", stall.since),
-        span(stall.stalled_s.round()).to_string(),
+        Span::of(stall.stalled_s.round()).to_string(),
         or_dash(stall.cause),
         or_dash(stall.outcome),
     ]

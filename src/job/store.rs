@@ -1,14 +1,15 @@
 //! A directory of summaries, `JOB/HOST.UID.json`, which many nodes may share. Every call here can block.
 
-use std::fs::{self, Permissions};
-use std::os::unix::fs::{PermissionsExt, lchown, symlink};
+use std::fs;
+use std::os::unix::fs::{lchown, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 
 use super::summary::{Summary, VERSION};
-use crate::config::Config;
+use crate::config::{Config, NODE_STATE_DIR};
 use crate::report::Owner;
+use crate::sys::dir::{json_files, make_dir};
 use crate::sys::{file, user};
 
 const LARGEST_FILE: u64 = 8 << 20;
@@ -23,40 +24,6 @@ fn file_name(text: &str) -> String {
         _ => format!("%{byte:02x}"),
     };
     format!("{:.200}", text.bytes().enumerate().map(escape).collect::<String>())
-}
-
-/// Makes a directory with exactly this mode, whatever the umask, unless it is there.
-pub fn make_dir(dir: &Path, mode: u32) -> anyhow::Result<()> {
-    if dir.is_dir() {
-        return Ok(());
-    }
-    if let Some(parent) = dir.parent().filter(|parent| !parent.as_os_str().is_empty()) {
-        make_dir(parent, 0o755)?;
-    }
-    match fs::create_dir(dir) {
-        Err(_) if dir.is_dir() => Ok(()),
-        made => made.and_then(|()| fs::set_permissions(dir, Permissions::from_mode(mode))),
-    }
-    .with_context(|| format!("cannot create {}", dir.display()))
-}
-
-/// The JSON files of a directory, in order.
-pub fn json_files(dir: &Path) -> std::io::Result<Vec<PathBuf>> {
-    let mut files: Vec<_> = fs::read_dir(dir)?.flatten().map(|entry| entry.path()).collect();
-    files.retain(|path| path.extension().is_some_and(|extension| extension == "json"));
-    files.sort();
-    Ok(files)
-}
-
-/// Removes all but the `keep` newest entries of a directory.
-pub fn prune(dir: &Path, keep: usize) {
-    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
-    let mut aged: Vec<_> =
-        entries.filter_map(|entry| Some((entry.metadata().ok()?.modified().ok()?, entry.path()))).collect();
-    aged.sort();
-    for (_, path) in aged.iter().rev().skip(keep) {
-        let _ = fs::remove_file(path).or_else(|_| fs::remove_dir_all(path));
-    }
 }
 
 impl Store {
@@ -77,7 +44,7 @@ impl Store {
 
     /// Where to look for them. A user's state directory is not the node's.
     pub fn readable(config: &Config) -> Vec<Self> {
-        let node = Config::site().daemon.state_dir.unwrap_or("/var/lib/qpwatch".into());
+        let node = Config::site().daemon.state_dir.unwrap_or(NODE_STATE_DIR.into());
         let node = config.daemon.state_dir.is_none().then(|| Self(node.join("summaries")));
         [Self::published(config), Self::of_node(config)].into_iter().chain(node).collect()
     }

@@ -76,6 +76,12 @@ pub struct Stall {
     pub outcome: Option<EventKind>,
 }
 
+/// The daemon's answer to `{"op": "summary"}`.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Remembered {
+    pub summaries: Vec<Summary>,
+}
+
 impl Stall {
     pub fn recovered(&self) -> bool {
         matches!(self.outcome, Some(EventKind::Recovered | EventKind::Responsive | EventKind::Resumed))
@@ -93,11 +99,6 @@ fn tenths(seconds: f64) -> f64 {
 /// `seconds` before `time`; `time` itself for a figure that makes no sense.
 pub fn before(time: Timestamp, seconds: f64) -> Timestamp {
     SignedDuration::try_from_secs_f64(seconds.max(0.0)).and_then(|span| time.checked_sub(span)).unwrap_or(time)
-}
-
-/// Seconds as people read them.
-pub fn span(seconds: f64) -> Span {
-    Span(Duration::try_from_secs_f64(seconds).unwrap_or_default())
 }
 
 impl Summary {
@@ -195,8 +196,8 @@ impl Summary {
             owner.name().unwrap_or_default(),
             owner.uid,
             self.host,
-            span(self.summary.watched_s.min(length)),
-            span(length),
+            Span::of(self.summary.watched_s.min(length)),
+            Span::of(length),
             text::count(stalls.len() as u64 + self.summary.stalls_omitted, "stall"),
         );
         let mut add = |part: String| _ = write!(line, "; {part}");
@@ -205,7 +206,7 @@ impl Summary {
             let qp = stall.qp_num.map_or(String::new(), |number| format!(" QP {number}"));
             let rank = stall.rank.map_or(String::new(), |rank| format!(" of rank {rank}"));
             let cause = stall.cause.map_or(String::new(), |cause| format!(" (cause {cause})"));
-            add(format!("{}{qp}{rank} for {} from {:.0}{cause}", stall.kind, span(stall.stalled_s), stall.since));
+            add(format!("{}{qp}{rank} for {} from {:.0}{cause}", stall.kind, Span::of(stall.stalled_s), stall.since));
         }
         let groups =
             super::suspects::groups(self.processes.iter().map(|rank| (rank.activity, rank.library.as_deref())));

@@ -105,7 +105,7 @@ fn agent(page: &mut Page, cost: Option<Cost>) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::top::example;
+    use crate::report::example;
     use crate::units::Pid;
 
     /// Series come in no fixed order.

@@ -6,3 +6,4 @@ pub mod kernel_log;
 pub mod libraries;
 pub mod netlink;
 pub mod ports;
+pub mod proc;

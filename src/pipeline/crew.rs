@@ -6,9 +6,10 @@ use std::time::Duration;
 use tokio::sync::mpsc;
 
 use crate::node::activity::is_frozen;
-use crate::node::discovery::{Findings, Ids, Key, Search, Target, blind_spot};
+use crate::node::discovery::{Findings, Ids, Key, Search, Target};
 use crate::reader::child::{Child, Serial, Word};
 use crate::reader::protocol::{Reply, Request};
+use crate::report::Finding;
 use crate::units::{Pid, Time};
 use crate::watch::evidence::{Evidence, Look, ProcId, Trouble};
 use crate::watch::order::{Cost, Order};
@@ -227,7 +228,8 @@ impl Crew {
         self.unreaped.extend(lost.child.map(|child| (child.serial, ids, lost.silent)));
         lost.awaited.into_iter().for_each(|id| self.refuse(id));
         if ids.is_none() {
-            let lost = blind_spot("the reader that searches the node has stopped".into(), "it is being replaced");
+            let lost =
+                Finding::blind_spot("the reader that searches the node has stopped".into(), "it is being replaced");
             self.gathered.evidence.push((Evidence::Searched(vec![lost]), Cost::default()));
         }
     }

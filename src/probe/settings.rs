@@ -8,7 +8,7 @@ use serde::Deserialize;
 use super::checks::{Pair, Program};
 use super::fca;
 use crate::hook::Phase;
-use crate::job::scheduler::{CommandLine, Label};
+use crate::sys::words::{CommandLine, Label};
 use crate::units::Span;
 
 #[derive(Clone, Debug, Deserialize)]

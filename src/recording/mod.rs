@@ -10,7 +10,7 @@ use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
 use serde::{Deserialize, Serialize};
 
-use crate::report::{Finding, Report, Scope, Status};
+use crate::report::{Finding, Report, Scope};
 use crate::units::Time;
 use crate::watch::evidence::Evidence;
 use crate::watch::{Rules, Watch};
@@ -101,12 +101,7 @@ pub fn replay(file: impl Read, all: bool) -> anyhow::Result<Report> {
             "the recording is cut or damaged, and was replayed up to {} ({why})",
             report.time.strftime("%FT%TZ")
         );
-        report.add(Finding {
-            status: Status::Unknown,
-            blind: true,
-            text,
-            remedy: Some("copy it again, or record anew".into()),
-        });
+        report.add(Finding::blind_spot(text, "copy it again, or record anew"));
     }
     Ok(report)
 }

@@ -1,6 +1,8 @@
 //! The report and the events: what scripts parse and people read.
 
 pub mod event;
+#[cfg(test)]
+pub mod example;
 pub mod explanation;
 pub mod legacy;
 pub mod port;
@@ -94,6 +96,22 @@ pub struct Finding {
     pub blind: bool,
     pub text: String,
     pub remedy: Option<String>,
+}
+
+impl Finding {
+    /// An empty remedy is none.
+    pub fn new(status: Status, blind: bool, text: String, remedy: &str) -> Self {
+        Self { status, blind, text, remedy: (!remedy.is_empty()).then(|| remedy.to_owned()) }
+    }
+
+    pub fn blind_spot(text: String, remedy: &str) -> Self {
+        Self::new(Status::Unknown, true, text, remedy)
+    }
+
+    /// Joins a list that has the worst first.
+    pub fn join(self, findings: &mut Vec<Self>) {
+        findings.insert(findings.partition_point(|other| other.status >= self.status), self);
+    }
 }
 
 /// Whose a process is. A job is its id and its uid together.
@@ -242,7 +260,6 @@ impl Report {
     pub fn add(&mut self, finding: Finding) {
         self.status = self.status.max(finding.status);
         self.complete &= !finding.blind;
-        let place = self.findings.partition_point(|other| other.status >= finding.status);
-        self.findings.insert(place, finding);
+        finding.join(&mut self.findings);
     }
 }

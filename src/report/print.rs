@@ -65,7 +65,7 @@ pub fn report(report: &Report, all: bool) -> String {
 
     let jobs: Vec<_> = report.jobs.iter().filter(|job| all || job.quiet).collect();
     let mut rows = jobs.iter().map(|job| {
-        let quiet = job.quiet_s.filter(|seconds| *seconds > 0.0).map(span);
+        let quiet = job.quiet_s.filter(|seconds| *seconds > 0.0).map(Span::of);
         vec![
             or_dash(job.owner.name()),
             job.owner.uid.to_string(),
@@ -107,10 +107,6 @@ pub fn report(report: &Report, all: bool) -> String {
     out
 }
 
-fn span(seconds: f64) -> Span {
-    Span(std::time::Duration::try_from_secs_f64(seconds).unwrap_or_default())
-}
-
 fn qp_row(qp: &Qp, process: Option<&Process>) -> Vec<String> {
     vec![
         qp.state.to_string(),
@@ -120,7 +116,7 @@ fn qp_row(qp: &Qp, process: Option<&Process>) -> Vec<String> {
         or_dash(process.and_then(|process| process.command.as_ref())),
         or_dash(process.and_then(|process| process.owner.job.as_ref())),
         or_dash(process.and_then(|process| process.rank)),
-        or_dash(qp.stalled_s.map(span)),
+        or_dash(qp.stalled_s.map(Span::of)),
         qp.reason.clone().or(qp.cause.map(|cause| cause.to_string())).unwrap_or_default(),
     ]
 }
@@ -147,7 +143,7 @@ fn process_row(process: &Process) -> Vec<String> {
 
 pub fn explanation(explanation: &Explanation) -> String {
     let Explanation { qp, process, .. } = explanation;
-    let waited = qp.stalled_s.map(|seconds| format!(" for {}", span(seconds))).unwrap_or_default();
+    let waited = qp.stalled_s.map(|seconds| format!(" for {}", Span::of(seconds))).unwrap_or_default();
     let cause = qp.cause.map(|cause| format!(" (cause: {cause})")).unwrap_or_default();
     let mut out = String::new();
     let mut line = |label: &str, text: &str| _ = writeln!(out, "{label:<11}{}", plain(text));
@@ -164,7 +160,7 @@ pub fn explanation(explanation: &Explanation) -> String {
             if at == 0 { "Samples" } else { "" },
             &format!(
                 "{:>7} ago  {:<6}  {}",
-                span(sample.age_s).to_string(),
+                Span::of(sample.age_s).to_string(),
                 sample.method.to_string(),
                 sample.counters
             ),

@@ -1,9 +1,12 @@
 //! Plumbing that several commands share: bounded files, commands under a deadline, accounts.
 
 pub mod command;
+pub mod dir;
 pub mod file;
 pub mod pool;
+pub mod tools;
 pub mod user;
+pub mod words;
 
 /// The scheduler's name for this node where it has given one, else the short host name.
 pub fn host_name() -> String {

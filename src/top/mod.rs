@@ -1,7 +1,5 @@
 //! The live view. Feeds ask the daemon, `State` follows their answers and the keys, and `screen` draws it.
 
-#[cfg(test)]
-pub mod example;
 mod feed;
 mod history;
 mod node;

@@ -1,7 +1,6 @@
 //! The four tables: their columns, and the rows that are on the screen.
 
 use std::ops::Range;
-use std::time::Duration;
 
 use super::history;
 use super::node::{Group, unseen};
@@ -155,5 +154,5 @@ pub fn state_status(state: QpState) -> Status {
 }
 
 fn span(seconds: f64) -> String {
-    Span(Duration::try_from_secs_f64(seconds.round()).unwrap_or_default()).to_string()
+    Span::of(seconds.round()).to_string()
 }

@@ -10,8 +10,9 @@ use ratatui::crossterm::event::KeyCode::{self, *};
 use ratatui::style::Color;
 
 use super::node::Node;
+use super::screen;
 use super::state::{Page, State};
-use super::{example, screen};
+use crate::report::example;
 use crate::report::{Report, Status};
 
 fn showing(report: Report) -> State {

@@ -1,7 +1,6 @@
 //! The report on the node: its parts, and the findings that set its status.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use super::Watch;
 use super::describe::Tally;
@@ -13,10 +12,6 @@ use crate::units::{Span, Time};
 /// Where a listing of QPs goes on.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Cursor(ProcId, usize);
-
-fn finding(status: Status, blind: bool, text: String, remedy: &str) -> Finding {
-    Finding { status, blind, text, remedy: Some(remedy.to_owned()).filter(|remedy| !remedy.is_empty()) }
-}
 
 impl Watch {
     /// The report, with `qps` left empty: `qps` gives them a page at a time.
@@ -47,13 +42,12 @@ impl Watch {
         let mut findings = queue_findings(&total);
         if in_error > 0 {
             let text = format!("{} in the error state", count(in_error, "QP"));
-            findings.push(finding(Status::Warning, false, text, "see the job's output, and `rdma res show qp`"));
+            findings.push(Finding::new(Status::Warning, false, text, "see the job's output, and `rdma res show qp`"));
         }
         findings.extend(port_findings);
         findings.extend(report.jobs.iter().filter(|job| job.quiet).map(|job| {
-            let (name, waited) =
-                (job.owner.name().unwrap_or_default(), Span(Duration::from_secs_f64(job.quiet_s.unwrap_or(0.0))));
-            finding(
+            let (name, waited) = (job.owner.name().unwrap_or_default(), Span::of(job.quiet_s.unwrap_or(0.0)));
+            Finding::new(
                 Status::Warning,
                 false,
                 format!("job {name} has only waited for {waited}"),
@@ -63,28 +57,24 @@ impl Watch {
         findings.extend(self.visibility_findings(&report.processes));
         match &self.blind_spots {
             Some(blind_spots) => findings.extend(blind_spots.iter().filter(|_| scope.uid.is_none()).cloned()),
-            None => findings.push(finding(Status::Unknown, true, "the node has not been searched yet".into(), "")),
+            None => findings.push(Finding::blind_spot("the node has not been searched yet".into(), "")),
         }
         if scope.uid.is_some() && self.blind_spots.as_ref().is_some_and(|blind_spots| !blind_spots.is_empty()) {
             // Their text can name other users' processes.
-            findings.push(finding(
-                Status::Unknown,
-                true,
+            findings.push(Finding::blind_spot(
                 "part of the node could not be searched".into(),
                 "root's report has the details",
             ));
         }
         if unread > 0 {
-            findings.push(finding(Status::Unknown, true, format!("{} not read yet", count(unread, "process")), ""));
+            findings.push(Finding::blind_spot(format!("{} not read yet", count(unread, "process")), ""));
         }
         if let open @ 1.. = if context.is_check() { self.left_open(now, scope) } else { 0 } {
             let text = format!("{} with a wait that there was no time to decide", count(open, "process"));
-            findings.push(finding(Status::Unknown, true, text, "check again, with a longer interval"));
+            findings.push(Finding::blind_spot(text, "check again, with a longer interval"));
         }
         if let Some(job) = scope.job.as_ref().filter(|_| report.processes.is_empty()) {
-            findings.push(finding(
-                Status::Unknown,
-                true,
+            findings.push(Finding::blind_spot(
                 format!("job {job} has no UCX or RDMA process here"),
                 "check the id, and the job's nodes",
             ));
@@ -116,7 +106,7 @@ impl Watch {
             let status = if self.context.rules.watch.accept.contains(&visibility) { Status::Ok } else { status };
             let pids: Vec<_> = group.iter().take(3).map(|process| process.pid.to_string()).collect();
             let more = if group.len() > pids.len() { ", ..." } else { "" };
-            Some(finding(
+            Some(Finding::new(
                 status,
                 true,
                 format!("{} {what} (pid {}{more})", count(group.len() as u64, "process"), pids.join(", ")),
@@ -127,7 +117,7 @@ impl Watch {
     }
 
     /// Up to `limit` QPs from `from` on, and where to go on if there are more.
-    pub fn qps(&self, _now: Time, scope: &Scope, all: bool, from: Cursor, limit: usize) -> (Vec<Qp>, Option<Cursor>) {
+    pub fn qps(&self, scope: &Scope, all: bool, from: Cursor, limit: usize) -> (Vec<Qp>, Option<Cursor>) {
         let mut page = Vec::new();
         for (&id, process) in self.processes.range(from.0..).filter(|(_, process)| scope.covers(&process.facts.owner)) {
             let observed = process.is_observed();
@@ -146,7 +136,7 @@ impl Watch {
 
     /// The whole report at once.
     pub fn report(&self, now: Time, scope: &Scope, all: bool) -> Report {
-        Report { qps: self.qps(now, scope, all, Cursor::default(), usize::MAX).0, ..self.overview(now, scope) }
+        Report { qps: self.qps(scope, all, Cursor::default(), usize::MAX).0, ..self.overview(now, scope) }
     }
 }
 
@@ -169,7 +159,7 @@ fn queue_findings(total: &Tally) -> Vec<Finding> {
     let present = kinds.into_iter().filter(|kind| kind.0 > 0);
     present
         .map(|(number, status, blind, what, remedy)| {
-            finding(status, blind, format!("{} {what}", count(number, "QP")), remedy)
+            Finding::new(status, blind, format!("{} {what}", count(number, "QP")), remedy)
         })
         .collect()
 }

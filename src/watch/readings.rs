@@ -66,8 +66,6 @@ pub struct ActivityReading {
     pub gpu: bool,
     /// The library that decided it, without version or hash: `libucp`.
     pub library: Option<String>,
-    /// Bytes read from and written to storage since the process began, its log included.
-    pub io_bytes: Option<u64>,
     /// The evidence in a few words; for `Unknown`, the reason and the remedy.
     pub detail: String,
 }

@@ -5,10 +5,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use super::Action;
-use crate::job::summary::span;
 use crate::report::port::PortFault;
 use crate::report::{Event, EventKind, JobState, Report, Visibility};
-use crate::units::Time;
+use crate::units::{Span, Time};
 
 const HOUR: Duration = Duration::from_secs(3600);
 /// Conditions that one action waits on for one user.
@@ -82,7 +81,7 @@ impl Plan {
             let lane = self.lanes.entry((action.identity(), event.uid)).or_default();
             match action.after.zip(subject(event)) {
                 Some((after, subject)) if lane.waiting.len() < MOST_WAITING => {
-                    let lasted = span(event.stalled_s.or(event.quiet_s).unwrap_or(0.0));
+                    let lasted = Span::of(event.stalled_s.or(event.quiet_s).unwrap_or(0.0));
                     lane.waiting.entry(subject).or_insert((now + after.0.saturating_sub(lasted.0), event.clone()));
                 }
                 None if lane.ready.len() < MOST_WAITING => lane.ready.push(event.clone()),

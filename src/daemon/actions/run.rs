@@ -15,9 +15,12 @@ use tokio::time::timeout;
 use super::Action;
 use crate::config::Config;
 use crate::daemon::hub::Hub;
-use crate::job::scheduler::{JobId, Record, Scheduler, Stage, Tools};
-use crate::job::store::{Store, make_dir, prune};
+use crate::job::scheduler::{Record, Scheduler, Stage};
+use crate::job::store::Store;
 use crate::report::{Event, text};
+use crate::sys::dir::{make_dir, prune};
+use crate::sys::tools::Tools;
+use crate::sys::words::JobId;
 use crate::sys::{block_on, command};
 
 const SCHEDULERS_TIME: Duration = Duration::from_secs(20);
@@ -48,7 +51,7 @@ impl Runner {
 
 /// Gives the outcome in words.
 fn attempt(config: &Config, action: &Action, mut event: Event) -> anyhow::Result<String> {
-    let tools = Tools::of(config);
+    let tools = config.tools();
     let (record, outcome) = match confirm(config, &tools, &event) {
         Ok(record) => (record, "done".into()),
         Err(doubt) if action.once_per_job => return Ok(format!("not run: {doubt:#}")),

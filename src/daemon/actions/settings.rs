@@ -2,8 +2,8 @@
 
 use serde::Deserialize;
 
-use crate::job::scheduler::{CommandLine, Label};
 use crate::report::EventKind;
+use crate::sys::words::{CommandLine, Label};
 use crate::units::Span;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]

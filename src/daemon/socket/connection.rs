@@ -94,7 +94,7 @@ impl Connection {
                     page.extend(br#""qps":["#);
                 }
                 let qps;
-                (qps, next) = self.hub.watch.borrow().qps(self.hub.clock.now(), scope, all, from, QPS_IN_A_PAGE);
+                (qps, next) = self.hub.watch.borrow().qps(scope, all, from, QPS_IN_A_PAGE);
                 for qp in qps {
                     page.extend(std::mem::replace(&mut listed, true).then_some(b','));
                     serde_json::to_writer(&mut page, &qp)?;

@@ -47,7 +47,7 @@ fn expand_one(pattern: &str, room: usize) -> anyhow::Result<Vec<String>> {
     ensure!(hosts.len() <= room, "more than {MOST_HOSTS} hosts");
     for host in &mut hosts {
         host.push_str(rest);
-        ensure!(host.len() <= 255 && super::words::is_word(host, "._-"), "that is not a host name");
+        ensure!(host.len() <= 255 && crate::sys::words::is_word(host, "._-"), "that is not a host name");
     }
     Ok(hosts)
 }

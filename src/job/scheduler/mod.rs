@@ -1,18 +1,16 @@
 //! What the batch scheduler knows of a job, asked through its own commands.
 
 pub mod hostlist;
-mod tools;
-mod words;
 
 use std::time::Duration;
 
 use anyhow::{Context, bail};
 use serde::Deserialize;
 
-pub use self::tools::Tools;
-pub use self::words::{CommandLine, JobId, Label};
 use crate::config::Config;
+use crate::sys::tools::Tools;
 use crate::sys::user::uid_of;
+use crate::sys::words::JobId;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -56,7 +54,7 @@ impl Scheduler {
     /// The configured scheduler, or else the one that is set up on this machine.
     pub fn of(config: &Config) -> Self {
         config.job.scheduler.unwrap_or_else(|| {
-            let tools = Tools::of(config);
+            let tools = config.tools();
             if tools.slurm_is_set_up() {
                 Self::Slurm
             } else if tools.find("bjobs").is_some() {

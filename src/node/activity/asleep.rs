@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use super::descriptors::{Descriptors, Source};
-use super::proc::Task;
 use super::stack;
 use super::verdict::{Doing, Sign};
 use crate::node::libraries::{CodeMap, Kind, Library};
+use crate::node::proc::Task;
 
 /// Of a `poll` or a `select`.
 const MAX_WAITED: u64 = 1024;

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::proc;
+use crate::node::proc;
 use crate::units::Pid;
 
 /// Looked at for one process, in one look.

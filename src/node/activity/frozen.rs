@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use super::proc::{self, Task};
 use super::pulse;
+use crate::node::proc::{self, Task};
 use crate::units::Pid;
 
 /// A cgroup file system, and which of its directories is mounted.

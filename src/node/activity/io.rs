@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::proc::{self, Task};
+use crate::node::proc::{self, Task};
 use crate::units::Pid;
 
 /// Bytes a second through `read` and `write`. A hundred log lines a second are a sixth of it.
@@ -17,7 +17,7 @@ pub struct Totals {
     at: Instant,
     streamed: u64,
     calls: u64,
-    pub stored: u64,
+    stored: u64,
 }
 
 impl Totals {

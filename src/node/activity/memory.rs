@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use super::io::Totals;
-use super::proc::{self, Task};
 use crate::node::libraries::{CodeMap, Library};
+use crate::node::proc::{self, Task};
 use crate::units::Pid;
 
 const MAX_PROCESSES: usize = 1024;
@@ -15,7 +15,7 @@ const KEPT_FOR: Duration = Duration::from_secs(120);
 static KEPT: Mutex<BTreeMap<Pid, (Instant, Memory)>> = Mutex::new(BTreeMap::new());
 
 fn kept() -> MutexGuard<'static, BTreeMap<Pid, (Instant, Memory)>> {
-    KEPT.lock().unwrap_or_else(|poison| poison.into_inner())
+    crate::sys::pool::lock(&KEPT)
 }
 
 pub struct Memory {

@@ -5,7 +5,6 @@ mod descriptors;
 mod frozen;
 mod io;
 mod memory;
-pub mod proc;
 mod pulse;
 mod sampler;
 mod stack;
@@ -53,11 +52,10 @@ fn watch(pid: Pid) -> std::io::Result<ActivityReading> {
     memory.io = Totals::read(pid, &survey.helpers);
     let rate = memory.io.zip(before).and_then(|(now, before)| now.rate_since(&before));
     let reading = verdict::judge(pid, &survey, &memory.code.map, rate);
-    let io_bytes = memory.io.map(|totals| totals.stored);
     memory.keep(pid);
-    Ok(ActivityReading { io_bytes, ..reading })
+    Ok(reading)
 }
 
 fn unknown(detail: String) -> ActivityReading {
-    ActivityReading { activity: Activity::Unknown, works: false, gpu: false, library: None, io_bytes: None, detail }
+    ActivityReading { activity: Activity::Unknown, works: false, gpu: false, library: None, detail }
 }

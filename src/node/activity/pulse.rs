@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, getrlimit};
 
-use super::proc::{self, Task};
+use crate::node::proc::{self, Task};
 
 /// Files that nobody has asked for in this long are closed.
 const KEPT_FOR: Duration = Duration::from_secs(10);
@@ -36,7 +36,7 @@ pub fn wchan(task: Task) -> Option<String> {
 }
 
 fn read(task: Task, name: &'static str) -> Option<String> {
-    let open = || OPEN.lock().unwrap_or_else(|poison| poison.into_inner());
+    let open = || crate::sys::pool::lock(&OPEN);
     let text = |file: &File| {
         let mut bytes = [0; 1024];
         let length = file.read_at(&mut bytes, 0).ok()?;

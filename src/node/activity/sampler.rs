@@ -66,7 +66,7 @@ impl Sampler {
 
 /// Why perf refused, and what would mend it.
 pub fn refusal(error: &std::io::Error) -> (String, &'static str) {
-    let paranoia = super::proc::read("/proc/sys/kernel/perf_event_paranoid").ok();
+    let paranoia = crate::node::proc::read("/proc/sys/kernel/perf_event_paranoid").ok();
     let paranoia = paranoia.and_then(|level| level.trim().parse::<i32>().ok());
     match (error.raw_os_error(), paranoia) {
         (Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM), _) => {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 
-use super::proc::Task;
 use crate::node::libraries::{CodeMap, Kind, Library};
+use crate::node::proc::Task;
 
 const NEAR_BYTES: usize = 2048;
 const WHOLE_BYTES: usize = 16 << 10;

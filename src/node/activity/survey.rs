@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 
 use super::memory::Code;
-use super::proc::{self, Task, Usage};
 use super::sampler::Sampler;
 use super::tally::Tally;
 use crate::node::libraries::Library;
+use crate::node::proc::{self, Task, Usage};
 use crate::units::Pid;
 
 pub const MAX_THREADS: usize = 1024;
@@ -69,7 +69,7 @@ impl Survey {
         let mut survey = Self { threads: Vec::new(), helpers: Vec::new(), cut_off: tids.len() > MAX_THREADS };
         for task in tids.into_iter().take(MAX_THREADS).map(|tid| Task { pid, tid }) {
             match task.stat() {
-                Some(stat) if !task.is_main() && is_helper(&stat.name) => survey.helpers.push(task),
+                Some(stat) if !task.is_main() && is_helper(&stat.command) => survey.helpers.push(task),
                 Some(stat) if stat.state != 'Z' => survey.threads.extend(Thread::new(task, stat)),
                 _ => {}
             }
@@ -110,7 +110,7 @@ impl Thread {
     fn new(task: Task, stat: proc::Stat) -> Option<Self> {
         Some(Self {
             task,
-            name: stat.name,
+            name: stat.command,
             state: stat.state,
             first_state: stat.state,
             tally: Tally::default(),

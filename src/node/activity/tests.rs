@@ -104,7 +104,7 @@ fn work_in_the_program_or_in_libc_is_computing() {
 
 #[test]
 fn a_buffered_checkpoint_is_io_and_a_wait_in_the_kernel_is_blocked() {
-    assert!(expect(&Rank::doing("checkpoint"), Io, true).io_bytes.is_some());
+    expect(&Rank::doing("checkpoint"), Io, true);
     expect(&Rank::doing("block"), Blocked, false);
 }
 

@@ -90,7 +90,6 @@ pub fn judge(pid: Pid, survey: &Survey, map: &CodeMap, io_rate: Option<f64>) -> 
         works: signs.iter().any(|(_, sign)| sign.works),
         gpu: signs.iter().any(|(_, sign)| sign.gpu),
         library: sign.library.as_ref().and_then(|library| library.name.clone()),
-        io_bytes: None,
         detail: format!("{subject} {}", sign.words),
     }
 }

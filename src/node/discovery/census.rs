@@ -12,9 +12,10 @@ use nix::sys::time::TimeSpec;
 use nix::time::ClockId;
 
 use super::Target;
-use super::inspect::{Details, Identity, Stat};
+use super::inspect::{Details, Identity};
 use super::labels::launcher;
 use crate::node::activity::is_frozen;
+use crate::node::proc::Stat;
 use crate::sys::pool::{PATIENCE, Pool};
 use crate::units::Pid;
 
@@ -148,7 +149,7 @@ impl Census {
     fn visit(&mut self, pid: Pid, now: Instant, changed: &mut bool) -> bool {
         let clock = ClockId::pid_cpu_clock_id(nix::unistd::Pid::from_raw(pid.0 as i32)).ok();
         let ran = cpu_time(clock);
-        let stat = Stat::read(pid).filter(|stat| !stat.kernel && !stat.ended);
+        let stat = Stat::read(pid).filter(|stat| !stat.is_kernel_thread() && !stat.has_ended());
         let known = self.entries.remove(&pid);
         *changed |= known.as_ref().is_some_and(|entry| {
             entry.followed.is_some() && stat.as_ref().is_none_or(|stat| stat.start != entry.stat.start)
@@ -260,7 +261,7 @@ impl Census {
                 return true;
             }
             let stopped = is_frozen(*pid);
-            let alive = Stat::read(*pid).is_some_and(|stat| !stat.ended && stat.start == entry.stat.start);
+            let alive = Stat::read(*pid).is_some_and(|stat| !stat.has_ended() && stat.start == entry.stat.start);
             changed |= !alive || std::mem::replace(&mut entry.stopped, stopped) != stopped;
             alive
         });

@@ -9,49 +9,11 @@ use std::path::Path;
 use super::Ids;
 use super::labels::Labels;
 use crate::node::libraries::{CodeMap, Library};
+use crate::node::proc::Stat;
 use crate::units::Pid;
 
 const LARGEST_ENVIRONMENT: u64 = 8 << 20;
 const MOST_DESCRIPTORS: usize = 4096;
-const KERNEL_THREAD: u64 = 0x0020_0000;
-
-/// From `stat`, which waits for no lock that a sick process holds.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Stat {
-    pub command: String,
-    pub parent: u32,
-    pub start: u64,
-    /// These change when it loads a library, or starts to use one.
-    pub size: (u64, u64),
-    pub cpu: u64,
-    pub kernel: bool,
-    pub ended: bool,
-}
-
-impl Stat {
-    pub fn read(pid: Pid) -> Option<Self> {
-        let mut bytes = [0; 1024];
-        let length = fs::File::open(format!("/proc/{pid}/stat")).and_then(|mut file| file.read(&mut bytes)).ok()?;
-        Self::parse(&String::from_utf8_lossy(&bytes[..length]))
-    }
-
-    fn parse(line: &str) -> Option<Self> {
-        let (command, rest) = line.split_once('(')?.1.rsplit_once(") ")?;
-        let fields: Vec<_> = rest.splitn(22, ' ').collect();
-        // By their numbers in proc(5).
-        let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
-        Some(Self {
-            command: command.to_owned(),
-            parent: field(4)? as u32,
-            start: field(22)?,
-            size: (field(23)?, field(20)?),
-            cpu: field(14)? + field(15)?,
-            kernel: field(9)? & KERNEL_THREAD != 0,
-            // The first thread can end before the others.
-            ended: matches!(fields[0], "Z" | "X") && field(20)? <= 1,
-        })
-    }
-}
 
 /// Whether no thread of the process has its memory any more. Freeing a large one's takes seconds, and its
 /// tree stays mounted and silent until that is done.
@@ -171,24 +133,5 @@ mod tests {
         rustix::process::waitid(rustix::process::WaitId::Pid(rustix::process::Pid::from_child(&cat)), exit).unwrap();
         assert!(is_exiting(pid));
         cat.wait().unwrap();
-    }
-
-    #[test]
-    fn a_command_cannot_forge_the_fields_behind_it() {
-        let stat =
-            Stat::parse("7 (a) Z 1 (\n) S 3 7 7 0 -1 4194560 1 0 0 0 5 6 0 0 20 0 2 0 900 4096 1 2 3\n").unwrap();
-        assert_eq!(
-            stat,
-            Stat {
-                command: "a) Z 1 (\n".into(),
-                parent: 3,
-                start: 900,
-                size: (4096, 2),
-                cpu: 11,
-                kernel: false,
-                ended: false
-            }
-        );
-        assert_eq!(Stat::parse("7 (cut) S 3"), None);
     }
 }

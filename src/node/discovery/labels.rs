@@ -1,9 +1,9 @@
 //! A process's job and rank. The environment is the user's own claim: good for a label, never for a permission.
 
-use super::inspect::Stat;
+use crate::node::proc::Stat;
 use crate::units::Pid;
 
-const JOB_VARIABLES: &[&str] = &["SLURM_JOB_ID", "SLURM_JOBID", "PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID"];
+pub const JOB_VARIABLES: &[&str] = &["SLURM_JOB_ID", "SLURM_JOBID", "PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID"];
 /// A launcher's own word comes first: under `mpirun`, `SLURM_PROCID` is that of its daemon on the node.
 const RANK_VARIABLES: &[&str] =
     &["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "RANK", "FLUX_TASK_RANK", "SLURM_PROCID"];

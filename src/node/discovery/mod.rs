@@ -15,10 +15,11 @@ use serde::{Deserialize, Serialize};
 
 use self::census::Census;
 pub use self::inspect::is_exiting;
+pub use self::labels::JOB_VARIABLES;
 use self::mounts::Mounts;
 use self::parents::Parents;
 use self::targets::Matcher;
-use crate::report::{Finding, Source, Status};
+use crate::report::{Finding, Source};
 use crate::sys::pool::Pool;
 use crate::units::Pid;
 use crate::watch::evidence::Facts;
@@ -83,10 +84,6 @@ pub struct Discovery {
     /// A tree has no process, which may be one that was not yet listed or had not yet become its user.
     orphans: bool,
     round: u64,
-}
-
-pub fn blind_spot(text: String, remedy: &str) -> Finding {
-    Finding { status: Status::Unknown, blind: true, text, remedy: Some(remedy.to_owned()) }
 }
 
 impl Discovery {

@@ -7,7 +7,7 @@ use super::census::{Census, Entry};
 use super::mounts::Mounts;
 use super::parents::Parents;
 use super::trees::{Tree, mounted_trees, named_trees};
-use super::{Address, Findings, Key, Search, Target, blind_spot};
+use super::{Address, Findings, Key, Search, Target};
 use crate::report::text::count;
 use crate::report::{Finding, Owner, Source};
 use crate::units::Pid;
@@ -40,7 +40,7 @@ impl Matcher {
         self.excluded_users = found.into_iter().flatten().collect();
         let unknown = unknown.into_iter().filter_map(Result::err);
         self.unknown_users =
-            unknown.map(|error| blind_spot(format!("{error:#}"), "correct `[watch] exclude_users`")).collect();
+            unknown.map(|error| Finding::blind_spot(format!("{error:#}"), "correct `[watch] exclude_users`")).collect();
     }
 
     pub fn awaits(&self, pid: Pid) -> bool {
@@ -101,7 +101,7 @@ impl Matcher {
         targets.sort_by(|a, b| a.key.cmp(&b.key));
         targets.dedup_by(|a, b| a.key == b.key);
         for (uid, _) in per_user.into_iter().filter(|(_, count)| *count > MOST_TREES_A_USER) {
-            blind_spots.push(blind_spot(
+            blind_spots.push(Finding::blind_spot(
                 format!("uid {uid} has more than {MOST_TREES_A_USER} trees"),
                 "unmount those that are not in use",
             ));
@@ -109,10 +109,10 @@ impl Matcher {
         if let hidden @ [first, ..] = &census.hidden().collect::<Vec<_>>()[..] {
             let text =
                 format!("{} (pid {first}) whose files in /proc do not answer", count(hidden.len() as u64, "process"));
-            blind_spots.push(blind_spot(text, "look for a hung file system"));
+            blind_spots.push(Finding::blind_spot(text, "look for a hung file system"));
         }
         if !mounts.is_readable() {
-            blind_spots.push(blind_spot("/proc/self/mountinfo cannot be read".into(), "mount /proc"));
+            blind_spots.push(Finding::blind_spot("/proc/self/mountinfo cannot be read".into(), "mount /proc"));
         }
         Findings { targets, blind_spots }
     }

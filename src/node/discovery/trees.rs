@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
+use super::Ids;
 use super::census::{Census, Entry};
 use super::mounts::{Mount, Mounts};
 use super::parents::Parents;
-use super::{Ids, blind_spot};
 use crate::report::{Finding, Source};
 use crate::units::Pid;
 
@@ -47,7 +47,7 @@ pub fn named_trees<'a>(
             Ok(listing) if seen.insert(&listing.canonical) => listing,
             Ok(_) => continue,
             Err(why) => {
-                blind_spots.push(blind_spot(
+                blind_spots.push(Finding::blind_spot(
                     format!("cannot list {}: {why}", dir.display()),
                     "name the directory that holds the <pid> trees",
                 ));

@@ -78,7 +78,7 @@ fn within<T: Send + 'static>(
     let silent = || Error::new(ErrorKind::TimedOut, format!("{device} does not answer over RDMA netlink"));
     let (outbox, answer) = mpsc::channel();
     {
-        let mut outstanding = OUTSTANDING.lock().unwrap_or_else(|poison| poison.into_inner());
+        let mut outstanding = crate::sys::pool::lock(&OUTSTANDING);
         outstanding.retain(|(_, thread)| !thread.is_finished());
         if outstanding.iter().filter(|(name, _)| name == device).count() >= MAX_OUTSTANDING {
             return Err(silent());
@@ -106,8 +106,8 @@ fn exchange(socket: &Socket, request: &Request, mut each: impl FnMut(&[u8])) -> 
 
 /// The kernel names the thread that made the QP, which may have ended since.
 fn process_of(thread: u32) -> Option<Pid> {
-    let status = super::activity::proc::read(format!("/proc/{thread}/status")).ok()?;
-    super::activity::proc::number(&status, "Tgid:")?.try_into().ok().map(Pid)
+    let status = super::proc::read(format!("/proc/{thread}/status")).ok()?;
+    super::proc::number(&status, "Tgid:")?.try_into().ok().map(Pid)
 }
 
 #[cfg(test)]

@@ -200,14 +200,7 @@ impl Rig {
                 let library = (activity == Activity::Polling).then(|| "libucp".into());
                 Evidence::Activity(
                     *id,
-                    ActivityReading {
-                        activity,
-                        works,
-                        gpu,
-                        library,
-                        io_bytes: None,
-                        detail: "as the test says".into(),
-                    },
+                    ActivityReading { activity, works, gpu, library, detail: "as the test says".into() },
                 )
             }
         }

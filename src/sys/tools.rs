@@ -7,8 +7,7 @@ use std::time::Duration;
 use anyhow::{bail, ensure};
 use tokio::process::Command;
 
-use crate::config::Config;
-use crate::sys::command;
+use super::command;
 use crate::units::Span;
 
 const USUAL_PLACES: &str =
@@ -21,9 +20,9 @@ pub struct Tools {
 }
 
 impl Tools {
-    pub fn of(config: &Config) -> Self {
-        let slurm_conf = std::env::var_os("SLURM_CONF").map(PathBuf::from).or(config.hook.slurm_conf.clone());
-        Self { first: config.hook.path.clone(), slurm_conf }
+    /// `first` is searched before the usual places.
+    pub fn new(first: Vec<PathBuf>, slurm_conf: Option<PathBuf>) -> Self {
+        Self { first, slurm_conf: std::env::var_os("SLURM_CONF").map(PathBuf::from).or(slurm_conf) }
     }
 
     fn places(&self) -> Vec<PathBuf> {

@@ -49,7 +49,7 @@ impl TryFrom<String> for Label {
 }
 
 /// Whether the text starts with a letter or digit, and has besides those only `marks`.
-pub(super) fn is_word(text: &str, marks: &str) -> bool {
+pub fn is_word(text: &str, marks: &str) -> bool {
     text.starts_with(|c: char| c.is_ascii_alphanumeric())
         && text.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c))
 }

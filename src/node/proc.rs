@@ -42,13 +42,58 @@ pub struct Task {
     pub tid: u32,
 }
 
+/// The `stat` file of a process or a thread, which waits for no lock that a sick process holds.
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Stat {
-    pub name: String,
+    pub command: String,
     pub state: char,
+    pub parent: u32,
+    flags: u64,
     /// Counted in clock ticks, so a thread that wakes only briefly shows none.
     pub cpu: Duration,
+    /// In clock ticks from boot.
+    pub start: u64,
+    /// Bytes and threads, which change when it loads a library or starts to use one.
+    pub size: (u64, u64),
     /// Differs after an exec, and for a new process with an old pid.
     pub image: [u64; 2],
+}
+
+impl Stat {
+    pub fn read(pid: Pid) -> Option<Self> {
+        Self::parse(&read(format!("/proc/{pid}/stat")).ok()?)
+    }
+
+    fn parse(line: &str) -> Option<Self> {
+        let (command, rest) = line.split_once('(')?.1.rsplit_once(") ")?;
+        let fields: Vec<_> = rest.split(' ').take(24).collect();
+        // Numbered as in proc(5).
+        let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
+        Some(Self {
+            command: command.to_owned(),
+            state: rest.chars().next()?,
+            parent: field(4)? as u32,
+            flags: field(9)?,
+            cpu: Duration::from_millis((field(14)? + field(15)?) * 1000 / rustix::param::clock_ticks_per_second()),
+            start: field(22)?,
+            size: (field(23)?, field(20)?),
+            image: [field(22)?, field(26)?],
+        })
+    }
+
+    pub fn is_kernel_thread(&self) -> bool {
+        self.flags & libc::PF_KTHREAD as u64 != 0
+    }
+
+    /// Whether it is a copy of its parent, with no program of its own.
+    pub fn is_fork(&self) -> bool {
+        self.flags & libc::PF_FORKNOEXEC as u64 != 0
+    }
+
+    /// The first thread can end before the others.
+    pub fn has_ended(&self) -> bool {
+        matches!(self.state, 'Z' | 'X') && self.size.1 <= 1
+    }
 }
 
 /// How much a thread has run.
@@ -81,18 +126,7 @@ impl Task {
     }
 
     pub fn stat(self) -> Option<Stat> {
-        let text = self.read("stat").ok()?;
-        let (name, rest) = text.split_once('(')?.1.rsplit_once(") ")?;
-        let fields: Vec<_> = rest.split(' ').take(24).collect();
-        // Numbered as in proc(5).
-        let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
-        let ticks = field(14)? + field(15)?;
-        Some(Stat {
-            name: name.to_owned(),
-            state: rest.chars().next()?,
-            cpu: Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second()),
-            image: [field(22)?, field(26)?],
-        })
+        Stat::parse(&self.read("stat").ok()?)
     }
 
     /// `None` once the thread has ended.
@@ -114,5 +148,19 @@ impl Task {
     /// The kernel function that it sleeps in. `None` while it runs, and where the kernel does not tell.
     pub fn wchan(self) -> Option<String> {
         self.read("wchan").ok().filter(|name| is_place(name))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_command_cannot_forge_the_fields_behind_it() {
+        let line = "7 (a) Z 1 (\n) S 3 7 7 0 -1 4194560 1 0 0 0 5 6 0 0 20 0 2 0 900 4096 1 2 3 4\n";
+        let stat = Stat::parse(line).unwrap();
+        assert_eq!((stat.command.as_str(), stat.state, stat.parent), ("a) Z 1 (\n", 'S', 3));
+        assert_eq!((stat.cpu.as_millis(), stat.size, stat.image), (110, (4096, 2), [900, 3]));
+        assert_eq!(Stat::parse("7 (cut) S 3"), None);
     }
 }

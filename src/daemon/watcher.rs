@@ -12,12 +12,14 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
-use procfs::process::Process;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::socket;
+use crate::bridge::socket;
 use crate::config::Config;
+use crate::node::discovery::JOB_VARIABLES;
+use crate::node::proc::Stat;
 use crate::sys::user::own_uid;
+use crate::units::Pid;
 
 /// How long a rank's start may be held up.
 const JOIN_WAIT: Duration = Duration::from_secs(10);
@@ -54,9 +56,9 @@ pub fn join(dir: &Path, start: &mut Command) -> anyhow::Result<()> {
 
 /// Each step of a job has its own watcher, because the scheduler ends all of a step's processes.
 fn address(dir: &Path) -> io::Result<SocketAddr> {
-    let step = ["SLURM_JOB_ID", "SLURM_STEP_ID", "PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID", "JOB_ID"];
+    let step: Vec<_> = JOB_VARIABLES.iter().chain(&["SLURM_STEP_ID", "JOB_ID"]).map(std::env::var_os).collect();
     let mut hash = DefaultHasher::new();
-    (dir, step.map(std::env::var_os), std::fs::read_link("/proc/self/ns/pid")?).hash(&mut hash);
+    (dir, step, std::fs::read_link("/proc/self/ns/pid")?).hash(&mut hash);
     socket::address(&format!("watch/{}/{:016x}", own_uid(), hash.finish()))
 }
 
@@ -77,7 +79,7 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
                 _ = terminate.recv() => {}
             }
         };
-        crate::daemon::watch_until(config, end).await
+        super::watch_until(config, end).await
     })
 }
 
@@ -114,20 +116,19 @@ async fn ranks_last(listener: tokio::net::UnixListener) {
 }
 
 struct Rank {
-    pid: i32,
+    pid: Pid,
     started: u64,
 }
 
 impl Rank {
     fn admit(mut stream: UnixStream) -> Option<Self> {
-        let pid = socket::peer(&stream).ok().filter(|peer| peer.uid == own_uid())?.pid;
-        let started = Process::new(pid).ok()?.stat().ok()?.starttime;
+        let pid = Pid(socket::peer(&stream).ok().filter(|peer| peer.uid == own_uid())?.pid as u32);
+        let started = Stat::read(pid)?.start;
         stream.write_all(b"\n").ok()?;
         Some(Self { pid, started })
     }
 
     fn lives(&self) -> bool {
-        let stat = Process::new(self.pid).and_then(|process| process.stat());
-        stat.is_ok_and(|stat| stat.starttime == self.started && (stat.state != 'Z' || stat.num_threads > 1))
+        Stat::read(self.pid).is_some_and(|stat| stat.start == self.started && !stat.has_ended())
     }
 }
