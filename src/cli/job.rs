@@ -53,6 +53,9 @@ pub struct Args {
     /// What the launcher runs on each node.
     #[arg(long, hide = true)]
     answer: bool,
+    /// With that: the scheduler has the job running.
+    #[arg(long, hide = true)]
+    live: bool,
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
@@ -68,6 +71,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     let query = Query {
         config: Config::load(args.config.as_deref())?,
+        live: args.live || args.id.is_none() || args.id == surrounding(),
         id: args.id.or_else(|| surrounding().filter(|_| args.from.is_empty())),
         uid: args.user.as_deref().map(crate::sys::user::uid_of).transpose()?,
         hosts,

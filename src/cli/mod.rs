@@ -100,6 +100,7 @@ fn usage(error: &clap::Error, words: &[OsString]) -> ExitCode {
         _ if !error.use_stderr() => ExitCode::SUCCESS,
         // A mistyped hook line must not drain every node of a cluster.
         Some("hook") => ExitCode::SUCCESS,
+        Some("probe") => ExitCode::FAILURE,
         Some("check") if words.iter().any(|word| word == "--legacy") => ExitCode::FAILURE,
         _ => Status::Unknown.exit_code(),
     }

@@ -8,6 +8,7 @@ use anyhow::{Context, ensure};
 use crate::config::Config;
 use crate::probe::{self, Outcome, Probe, fca};
 use crate::report::{SCHEMA, text};
+use crate::sys::command::until_interrupted;
 use crate::units::Span;
 
 /// Run active checks of services; exit 0 if all pass and 1 otherwise
@@ -33,8 +34,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let passed = choose(&args).and_then(|probes| {
-        let outcomes = crate::sys::block_on(probe::run_all(probes))?;
+    let passed = Config::load(args.config.as_deref()).and_then(|config| {
+        let outcomes = until_interrupted(probe::run_all(choose(&args, &config.probe)?, &config.tools()))?;
         let passed = outcomes.iter().all(|outcome| outcome.passed);
         if args.json {
             super::print_json(&serde_json::json!({"schema": SCHEMA, "passed": passed, "probes": outcomes}))?;
@@ -46,8 +47,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(if passed.inspect_err(super::complain).unwrap_or(false) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn choose(args: &Args) -> anyhow::Result<Vec<Probe>> {
-    let declared = Config::load(args.config.as_deref())?.probe;
+fn choose(args: &Args, declared: &[Probe]) -> anyhow::Result<Vec<Probe>> {
     let named = |name: &String| {
         let found = declared.iter().find(|probe| probe.name == *name).cloned();
         found.or_else(|| (name == "fca").then(Probe::fca)).with_context(|| {
@@ -56,7 +56,7 @@ fn choose(args: &Args) -> anyhow::Result<Vec<Probe>> {
         })
     };
     let mut probes: Vec<_> = if args.names.is_empty() {
-        declared.clone()
+        declared.to_vec()
     } else {
         args.names.iter().map(named).collect::<Result<_, _>>()?
     };

@@ -7,6 +7,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use serde_json::value::{RawValue, to_raw_value};
 use tokio::sync::broadcast::error::RecvError;
 use tokio::sync::{Mutex, Notify};
 use tokio::task::{spawn_blocking, spawn_local};
@@ -21,6 +22,8 @@ use crate::sys::dir::make_dir;
 use crate::units::Time;
 
 const MOST_JOBS: usize = 256;
+/// Only a user who gives one array form to many jobs has more than one.
+const MOST_IN_A_USERS_ANSWER: usize = 4;
 /// How stale the file of a job without events may grow.
 const SAVE_EVERY: Duration = Duration::from_secs(300);
 
@@ -89,7 +92,7 @@ impl Book {
 pub struct Summaries {
     hub: Rc<Hub>,
     store: Store,
-    /// Whether the directory is this daemon's alone, to reload and to prune.
+    /// Whether the directory is this daemon's alone, to prune.
     own: bool,
     book: RefCell<Book>,
     changed: Notify,
@@ -103,7 +106,7 @@ impl Summaries {
         Self::spawn(hub, store, true)
     }
 
-    /// The same in a directory that other nodes share, from which nothing is read or removed.
+    /// The same in a directory that other nodes share, from which nothing is removed.
     pub fn start_in(hub: Rc<Hub>, dir: PathBuf) -> Rc<Self> {
         Self::spawn(hub, Store(dir), false)
     }
@@ -117,7 +120,7 @@ impl Summaries {
     }
 
     /// `scope.uid` is `None` for root and the daemon's own user, who alone may change anything.
-    pub async fn answer(&self, scope: &Scope, request: Request) -> anyhow::Result<serde_json::Value> {
+    pub fn answer(&self, scope: &Scope, request: Request) -> anyhow::Result<Box<RawValue>> {
         ensure!(scope.uid.is_none() || !(request.forget || request.host.is_some()), "only root may change a summary");
         if let Some(host) = request.host.filter(|_| self.hub.config.borrow().daemon.host.is_none()) {
             ensure!(host.len() <= 255, "`host` is too long");
@@ -132,7 +135,8 @@ impl Summaries {
         let summaries = book.entries.values().map(|entry| &entry.summary);
         let wanted =
             |it: &&Summary| asked.job.is_some() && [scope, &asked].iter().all(|scope| scope.covers(&it.summary.owner));
-        Ok(serde_json::to_value(Remembered { summaries: summaries.filter(wanted).cloned().collect() })?)
+        let most = if scope.uid.is_some() { MOST_IN_A_USERS_ANSWER } else { MOST_JOBS };
+        Ok(to_raw_value(&Remembered { summaries: summaries.filter(wanted).take(most).cloned().collect() })?)
     }
 
     /// Saves what is not yet saved, as the daemon stops.
@@ -153,15 +157,17 @@ impl Summaries {
         let mut next = Instant::now() + SOON;
         loop {
             tokio::select! {
-                () = sleep_until(next) => {
-                    self.look();
-                    next = Instant::now() + self.period();
-                }
+                // Events first, or a look could take a QP that has gone for one that has recovered.
+                biased;
                 batch = events.recv() => match batch {
                     Ok(batch) if self.note(&batch) => next = next.min(Instant::now() + SOON),
                     Ok(_) | Err(RecvError::Lagged(_)) => {}
                     Err(RecvError::Closed) => return,
                 },
+                () = sleep_until(next) => {
+                    self.look();
+                    next = Instant::now() + self.period();
+                }
             }
         }
     }
@@ -206,7 +212,11 @@ impl Summaries {
             entry.summary.ports.iter_mut().for_each(|port| port.growth.clear());
             entry.summary.observe(report.time, covered, job, &ranks, ranks.len() < before);
             let troubled = entry.summary.summary.stalls.iter().any(|stall| stall.outcome.is_none());
-            entry.save_by(now + if troubled { self.period() / 2 } else { SAVE_EVERY });
+            entry.save_by(match () {
+                _ if before == 0 => now,
+                _ if troubled => now + self.period() / 2,
+                _ => now + SAVE_EVERY,
+            });
         }
         if book.entries.values().any(|entry| entry.due.is_some_and(|due| due <= now)) {
             self.changed.notify_one();
@@ -214,9 +224,7 @@ impl Summaries {
     }
 
     async fn keep_saved(self: Rc<Self>) {
-        if self.own {
-            self.reload().await;
-        }
+        self.reload().await;
         loop {
             self.changed.notified().await;
             self.save(self.hub.clock.now()).await;
@@ -225,8 +233,9 @@ impl Summaries {
     }
 
     async fn reload(&self) {
-        let store = self.store.clone();
-        let found = spawn_blocking(move || store.load_all()).await.unwrap_or_default();
+        let (store, own, host) = (self.store.clone(), self.own, self.hub.watch.borrow().host().to_owned());
+        let load = move || if own { store.load_all() } else { store.load_own(&host) };
+        let found = spawn_blocking(load).await.unwrap_or_default();
         let mut book = self.book.borrow_mut();
         for (file, mut summary) in found {
             let Some(key) = key(&summary.summary.owner) else { continue };

@@ -1,4 +1,4 @@
-//! Which scheduler called, and for whose job. It is the scheduler that sets these variables, so they can be trusted.
+//! Which scheduler called, and for whose job. These variables are trusted: the LSF snippets keep the owner's out.
 
 use anyhow::Context;
 use nix::unistd::{Gid, Group, Uid, User};

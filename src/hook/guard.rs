@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::Command;
@@ -14,7 +14,7 @@ use crate::sys::command::Group;
 /// Leaves time, of the 5 s that are promised, to start and to tell the journal.
 const DEADLINE: Duration = Duration::from_millis(4400);
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Ending {
     pub code: u8,
     /// For standard output.
@@ -25,6 +25,8 @@ pub struct Ending {
 pub enum Word {
     /// Probes need this much more time.
     Extend(Duration),
+    /// How to end even if the rest of the work hangs.
+    Decided(Ending),
     End(Ending),
 }
 
@@ -36,7 +38,7 @@ pub fn tell(word: &Word) {
 
 /// Runs this same command line again as the child. It holds none of the scheduler's pipes, and is not waited for.
 pub async fn supervise() -> anyhow::Result<Ending> {
-    let mut deadline = Instant::now() + DEADLINE;
+    let (mut deadline, mut decided) = (Instant::now() + DEADLINE, None);
     let mut command = Command::new("/proc/self/exe");
     command.arg0("qpwatch").args(["hook", "--worker"]).args(std::env::args_os().skip(2));
     let mut worker = Group::spawn(&mut command)?;
@@ -45,10 +47,11 @@ pub async fn supervise() -> anyhow::Result<Ending> {
     loop {
         tokio::select! {
             biased;
-            () = tokio::time::sleep_until(deadline) => bail!("it did not finish in time"),
+            () = tokio::time::sleep_until(deadline) => return decided.context("it did not finish in time"),
             Ok(Some(remark)) = remarks.next_line() => drop(writeln!(std::io::stderr(), "{remark}")),
             word = words.next_line() => match serde_json::from_str(&word?.context("it ended unexpectedly")?)? {
                 Word::Extend(more) => deadline += more,
+                Word::Decided(ending) => decided = Some(ending).filter(|ending| ending.code != 0),
                 Word::End(ending) => {
                     let last = deadline.min(Instant::now() + Duration::from_millis(100));
                     while let Ok(Ok(Some(remark))) = timeout_at(last, remarks.next_line()).await {

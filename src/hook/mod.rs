@@ -4,11 +4,13 @@ mod context;
 mod drain;
 mod evidence;
 pub mod guard;
+mod health;
 mod ledger;
 mod phases;
 mod ports;
 pub mod private_tmp;
 mod stale;
+mod summary;
 mod vfs;
 
 use std::path::PathBuf;

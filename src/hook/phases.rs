@@ -9,23 +9,15 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::context::{self, Job};
-use super::drain::{self, Fault, Health, Step};
 use super::guard::{self, Ending, Word};
 use super::ledger::{Ledger, Snapshot};
-use super::{Phase, evidence, ports, private_tmp, stale, vfs};
+use super::{Phase, evidence, private_tmp, stale, vfs};
 use crate::config::Config;
 use crate::daemon::{client, journal};
-use crate::job::scheduler::Scheduler;
-use crate::job::store::Store;
 use crate::job::summary::Remembered;
-use crate::job::summary::Summary;
 use crate::node::ports::PortReader;
 use crate::report::text;
-use crate::sys::block_on;
 use crate::sys::words::JobId;
-
-/// Summaries that a node keeps when the site has named no directory for them.
-const MOST_SUMMARIES: usize = 10_000;
 
 pub struct Call {
     pub phase: Phase,
@@ -49,7 +41,7 @@ pub fn work(call: &Call) -> anyhow::Result<Ending> {
 }
 
 impl Call {
-    fn note(&self, warning: bool, kind: &str, message: &str) {
+    pub(super) fn note(&self, warning: bool, kind: &str, message: &str) {
         journal::note(
             warning,
             kind,
@@ -60,7 +52,7 @@ impl Call {
     }
 
     /// Tells the journal of a part that failed.
-    fn attempt<T>(&self, what: &str, outcome: anyhow::Result<T>) -> Option<T> {
+    pub(super) fn attempt<T>(&self, what: &str, outcome: anyhow::Result<T>) -> Option<T> {
         outcome.map_err(|error| self.note(true, "hook", &format!("hook {} cannot {what}: {error:#}", self.phase))).ok()
     }
 
@@ -69,13 +61,13 @@ impl Call {
         client::ask(socket, request, Duration::from_millis(1500))
     }
 
-    fn ask_for_summaries(&self, mut request: Value) -> anyhow::Result<Remembered> {
+    pub(super) fn ask_for_summaries(&self, mut request: Value) -> anyhow::Result<Remembered> {
         request["op"] = "summary".into();
         request["host"] = context::variable("SLURMD_NODENAME").into();
         self.ask(&request)
     }
 
-    fn forget(&self, job: &Job) -> anyhow::Result<Remembered> {
+    pub(super) fn forget(&self, job: &Job) -> anyhow::Result<Remembered> {
         self.ask_for_summaries(json!({"job": job.id.as_str(), "uid": job.user.uid, "forget": true}))
     }
 
@@ -92,7 +84,9 @@ impl Call {
             scope.spawn(|| self.attempt("start ucx_vfs", self.serve_trees(&job, &ledger)));
             let start = self.read_ports();
             self.attempt("note the ports' counters", ledger.note_start(&job, &start));
-            self.check_node(&start)
+            let ending = self.check_node(&start);
+            guard::tell(&Word::Decided(ending.clone()));
+            ending
         }))
     }
 
@@ -116,47 +110,10 @@ impl Call {
             let end = self.read_ports();
             let checked = end.clone();
             scope.spawn(move || self.check_node(&checked));
-            let summary = self.summarize(&job, start.as_ref(), &end);
-            // Slurm can repeat an epilog, and an empty summary would hide the real one.
-            let unseen = start.is_none() && summary.summary.last_seen.is_none() && summary.summary.stalls.is_empty();
-            self.note(summary.summary.stalls.iter().any(|stall| !stall.recovered()), "summary", &summary.line());
-            if unseen && Store::published(&self.config).path(&summary).exists() {
-                return;
-            }
-            if self.publish(&summary) && summary.summary.gap.is_none() {
-                // A requeued job can come back without a prolog.
-                let _ = self.forget(&job);
-            }
+            self.leave_summary(&job, start.as_ref(), &end);
         });
         // A failing epilog would drain the node under a reason that is not ours.
         Ok(Ending::default())
-    }
-
-    /// Takes only what was seen of the job's real owner: others may have claimed its id.
-    fn summarize(&self, job: &Job, start: Option<&Snapshot>, end: &Snapshot) -> Summary {
-        let asked = self.ask_for_summaries(json!({"job": job.id.as_str(), "uid": job.user.uid}));
-        let gap = asked.is_err().then(|| "the daemon did not answer at the job's end".into());
-        let mut known = asked.map_or_else(|_| Store::working(&self.config).of_job(job.id.as_str()), |it| it.summaries);
-        known.retain(|it| it.summary.owner.uid == job.user.uid && start.is_none_or(|start| it.time >= start.time));
-        let mut summary = known.pop().unwrap_or_else(|| Summary::new(job.owner(), "", end.time));
-        (summary.host, summary.time) = (self.config.host(), end.time);
-        summary.ports = ports::compare(start.unwrap_or(end), end, &self.config.ports);
-        let history = &mut summary.summary;
-        history.owner.job_alias = job.alias.clone().or(history.owner.job_alias.take());
-        history.started = start.map_or(history.started, |start| start.time);
-        (history.nodes, history.ended, history.gap) = (job.nodes.clone(), Some(end.time), gap);
-        summary
-    }
-
-    /// Says whether the summary is now in some file.
-    fn publish(&self, summary: &Summary) -> bool {
-        let shared = self.config.hook.summary_dir.clone().map(Store);
-        if shared.and_then(|shared| self.attempt("write to summary_dir", shared.publish(summary))).is_some() {
-            return true;
-        }
-        let local = Store::of_node(&self.config);
-        crate::sys::dir::prune(&local.0, MOST_SUMMARIES);
-        self.attempt("write the summary", local.publish(summary)).is_some()
     }
 
     fn unkillable(&self) -> anyhow::Result<Ending> {
@@ -173,82 +130,5 @@ impl Call {
             &format!("job {id} cannot be killed; {blocked}; the evidence is in {}", path.display()),
         );
         Ok(Ending::default())
-    }
-
-    fn examine(&self, now: &Snapshot) -> Health {
-        let ledger = Ledger::of(&self.config);
-        let mut memory: ports::Memory = ledger.read("ports.json").unwrap_or_default();
-        let faults = memory.judge(now, &self.config.ports);
-        self.attempt("remember the ports", ledger.write("ports.json", &memory));
-        let up = now.ports.iter().filter(|port| port.is_up() == Some(true));
-        let mut health = Health { faults, cleared: up.map(|port| Fault::Down(port.name())).collect() };
-
-        let probes: Vec<_> =
-            self.config.probe.iter().filter(|probe| probe.hooks.contains(&self.phase)).cloned().collect();
-        let Some(longest) = probes.iter().map(|probe| probe.timeout.0).max() else { return health };
-        guard::tell(&Word::Extend(longest));
-        let outcomes = self.attempt("run the probes", block_on(crate::probe::run_all(probes.clone())));
-        for (probe, outcome) in probes.iter().zip(outcomes.unwrap_or_default()) {
-            if outcome.passed {
-                health.cleared.push(Fault::Probe(outcome.name));
-                continue;
-            }
-            self.note(true, "probe", &format!("probe {} failed: {}", outcome.name, outcome.detail));
-            health.faults.extend(probe.local.then_some(Fault::Probe(outcome.name)));
-        }
-        health
-    }
-
-    /// Takes the node out of service for a fault of its own, in the way of the scheduler that called.
-    fn check_node(&self, now: &Snapshot) -> Ending {
-        let health = self.examine(now);
-        let reason = health.reason();
-        let refuse = |code: u8| Ending { code, line: reason.clone() };
-        let scheduler = match context::caller(&self.arguments).0 {
-            Scheduler::None => Scheduler::of(&self.config),
-            caller => caller,
-        };
-        match &reason {
-            Some(_) if self.nhc => refuse(1),
-            Some(reason) if !self.config.hook.drain => {
-                self.note(true, "drain", &format!("would have drained this node, but [hook] drain is off: {reason}"));
-                Ending::default()
-            }
-            None if self.nhc || !self.config.hook.drain || self.phase != Phase::Health => Ending::default(),
-            _ if scheduler == Scheduler::Slurm => {
-                // The job would start here all the same, unless its prolog fails.
-                if self.drain(&health) && self.phase == Phase::Prolog { refuse(1) } else { Ending::default() }
-            }
-            None => Ending::default(),
-            Some(reason) => {
-                self.note(true, "drain", &format!("this node is unfit for jobs: {reason}"));
-                match (self.phase, scheduler) {
-                    (Phase::Prolog, Scheduler::Pbs) => refuse(2),
-                    (Phase::Prolog, Scheduler::Lsf) => refuse(1),
-                    _ => Ending::default(),
-                }
-            }
-        }
-    }
-
-    /// Whether the node is now drained under a reason of ours.
-    fn drain(&self, health: &Health) -> bool {
-        let (tools, node) = (self.config.tools(), context::variable("SLURMD_NODENAME").unwrap_or(self.config.host()));
-        let applied = block_on(drain::apply(&tools, &node, health, self.phase == Phase::Health));
-        let step = self.attempt("drain or resume the node", applied).unwrap_or(Step::Nothing);
-        match &step {
-            Step::Drain(reason) => self.note(true, "drain", &format!("drained {node}: {reason}")),
-            Step::Resume => self.note(false, "resume", &format!("resumed {node}: its fault has cleared")),
-            Step::Leave => {
-                let reason = health.reason().unwrap_or_default();
-                self.note(
-                    true,
-                    "drain",
-                    &format!("{node} is out of service for another reason, which stays: {reason}"),
-                );
-            }
-            Step::Nothing | Step::Keep => {}
-        }
-        matches!(step, Step::Drain(_) | Step::Keep)
     }
 }

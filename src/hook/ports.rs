@@ -9,11 +9,12 @@ use super::ledger::Snapshot;
 use crate::report::Port;
 use crate::report::port::PortFault;
 use crate::units::Time;
+use crate::watch::ports::counters::{Role, role};
 use crate::watch::ports::{Ports, Settings};
 use crate::watch::readings::PortReading;
 
 /// What the hooks remember of the ports.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Memory {
     /// What errors are counted from.
     baseline: Snapshot,
@@ -45,6 +46,15 @@ impl Memory {
             old.counters.clear();
             old.state = self.been_up.contains(&old.name()).then(|| "active".into());
         }
+        // So does a switch that restarts between two hooks. Then only the number of drops is judged.
+        let drops = |port: &PortReading| {
+            port.counters.iter().find(|(name, _)| role(name) == Some(Role::Drops)).map(|(_, total)| *total)
+        };
+        for old in &mut before.ports {
+            if now.ports.iter().any(|new| new.name() == old.name() && drops(new) > drops(old)) {
+                old.counters.retain(|name, _| role(name) != Some(Role::Physical));
+            }
+        }
         let unheard = now.ports.iter().any(|port| port.silent);
         let fault = |port: Port| {
             let name = format!("{}:{}", port.device, port.port);
@@ -53,10 +63,7 @@ impl Memory {
             match port.faults.iter().min()? {
                 PortFault::Down => shown_down.then_some(Fault::Down(name)),
                 PortFault::Flapping | PortFault::Errors => {
-                    let physical = |counter: &String| {
-                        use crate::watch::ports::counters::{Role, role};
-                        matches!(role(counter), Some(Role::Physical | Role::Drops))
-                    };
+                    let physical = |counter: &String| matches!(role(counter), Some(Role::Physical | Role::Drops));
                     let grown = port.growth.iter().filter(|(counter, growth)| **growth > 0 && physical(counter));
                     Some(Fault::Errors(name, grown.map(|(counter, growth)| format!("{counter} +{growth}")).collect()))
                 }
@@ -105,6 +112,18 @@ mod tests {
         let looks = [(0, 9000), (1, 9015), (2, 9030), (3, 9030), (1443, 9530)];
         let found = faults(&looks.map(|(minute, total)| (minute, "active", "symbol_error", total)));
         assert_eq!(found, ["", "", "port mlx5_0:1 has errors (symbol_error +30)", "", ""]);
+    }
+
+    #[test]
+    fn a_replug_between_two_hooks_is_no_fault_but_errors_that_go_on_are() {
+        let mut memory = Memory::default();
+        let faults = [(0, 0, 0), (10, 1, 900), (20, 1, 900), (30, 1, 1800)].map(|(minute, drops, errors)| {
+            let counters = [("link_downed".into(), drops), ("symbol_error".into(), errors)].into();
+            let port = PortReading { port: 1, state: Some("active".into()), counters, ..PortReading::default() };
+            let time = jiff::Timestamp::from_second(1_000_000 + minute * 60).unwrap();
+            memory.judge(&Snapshot { time, ports: vec![port] }, &Settings::default()).len()
+        });
+        assert_eq!(faults, [0, 0, 0, 1]);
     }
 
     #[test]

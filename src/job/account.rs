@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde::Deserialize;
 
 use super::summary::{self, History};
-use crate::report::{Activity, Cause, JobState, Owner, Port, QpState, SCHEMA, Status, Visibility};
+use crate::report::{Activity, Cause, Finding, JobState, Owner, Port, QpState, SCHEMA, Status, Visibility};
 use crate::sys::dir::json_files;
 use crate::sys::file;
 use crate::units::{Pid, QpNum};
@@ -22,6 +22,8 @@ pub struct Account {
     pub time: Timestamp,
     pub status: Option<Status>,
     pub complete: Option<bool>,
+    #[serde(default)]
+    pub findings: Vec<Finding>,
     #[serde(default)]
     pub jobs: Vec<Job>,
     pub processes: Vec<Rank>,
@@ -66,6 +68,7 @@ pub struct Qp {
     pub device: Option<String>,
     pub state: QpState,
     pub stalled_s: Option<f64>,
+    pub unconfirmed: Option<bool>,
     pub cause: Option<Cause>,
 }
 

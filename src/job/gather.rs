@@ -15,6 +15,8 @@ use super::verdict::Evidence;
 use crate::config::Config;
 use crate::daemon::client;
 use crate::report::{JobState, Report};
+use crate::sys::command::until_interrupted;
+use crate::sys::user::own_uid;
 use crate::sys::words::JobId;
 use crate::units::Span;
 
@@ -28,6 +30,8 @@ pub struct Query {
     /// How long a node without a daemon watches.
     pub interval: Span,
     pub timeout: Span,
+    /// The job is known to run, so any summary is of an earlier run or step.
+    pub live: bool,
     /// Flags that the nodes need as well.
     pub passed_on: Vec<String>,
 }
@@ -88,10 +92,10 @@ impl Query {
         match launcher {
             Some(launcher) if !missing.is_empty() => {
                 let deadline = self.timeout.0.saturating_sub(start.elapsed());
-                let words = self.remote_command(&evidence, deadline)?;
+                let words = self.remote_command(&evidence, deadline, live)?;
                 let record: Option<&Record> = record.as_ref().filter(|_| by_srun);
                 let launch = Launch { launcher, tools: &tools, record, words, deadline };
-                crate::sys::block_on(launch.ask(&missing, &mut evidence))?;
+                until_interrupted(launch.ask(&missing, &mut evidence))?;
             }
             _ if !evidence.accounts.is_empty() => {}
             _ if stage == Some(Stage::Pending) => bail!("the job has not started yet"),
@@ -106,11 +110,17 @@ impl Query {
 
     fn add_summaries(&self, evidence: &mut Evidence) -> anyhow::Result<()> {
         let Some(id) = &evidence.id else { return Ok(()) };
-        let mut dirs = Store::readable(&self.config).into_iter().map(|store| store.job_dir(id));
-        let Some(dir) = dirs.find(|dir| crate::sys::dir::json_files(dir).is_ok_and(|files| !files.is_empty())) else {
-            return Ok(());
+        let mut stores = Store::readable(&self.config).into_iter().map(|store| store.files_of(id));
+        let Some(files) = stores.find(|files| !files.is_empty()) else { return Ok(()) };
+        // Anyone can claim an array form, and so have their own summary listed under another's.
+        let uids: Vec<_> = files.keys().copied().collect();
+        let uid = match (evidence.uid, &uids[..]) {
+            (Some(uid), _) | (None, &[uid]) => uid,
+            _ if uids.contains(&own_uid()) => own_uid(),
+            _ => bail!("the uids {uids:?} each have summaries of job {id}: choose the owner with --user"),
         };
-        let saved = account::read(&[dir])?;
+        evidence.uid = Some(uid);
+        let saved = account::read(files.get(&uid).map_or(&[], Vec::as_slice))?;
         if let Some((_, reason)) = saved.unreadable.first().filter(|_| saved.accounts.is_empty()) {
             bail!("{reason}");
         }
@@ -122,13 +132,14 @@ impl Query {
         Ok(())
     }
 
-    fn remote_command(&self, evidence: &Evidence, deadline: Duration) -> anyhow::Result<Vec<String>> {
+    fn remote_command(&self, evidence: &Evidence, deadline: Duration, live: bool) -> anyhow::Result<Vec<String>> {
         let program = match &self.config.job.program {
             Some(program) => program.clone(),
             None => std::env::current_exe()?.to_string_lossy().into_owned(),
         };
         let interval = self.interval.0.min(deadline / 2).as_secs_f64();
         let mut words = vec![program, "job".into(), "--answer".into(), format!("--interval={interval}")];
+        words.extend(live.then(|| "--live".into()));
         words.extend(self.passed_on.iter().cloned().chain(evidence.id.clone()));
         Ok(words)
     }
@@ -146,7 +157,7 @@ impl Query {
         let socket = self.socket.as_deref().or(self.config.daemon.socket.as_deref());
         let dumped = client::ask::<Report>(socket, &json!({"op": "dump", "job": id}), PATIENCE).ok();
         let running = dumped.as_ref().is_some_and(|report| !report.jobs.is_empty());
-        if let Some(id) = id.filter(|_| !running) {
+        if let Some(id) = id.filter(|_| !running && !self.live) {
             let mut summaries: Vec<_> =
                 Store::readable(&self.config).iter().flat_map(|store| store.of_job(id)).collect();
             let host = dumped.as_ref().map_or_else(|| self.config.host(), |report| report.host.clone());
@@ -155,8 +166,7 @@ impl Query {
                 let request = json!({"op": "summary", "job": id});
                 summaries = client::ask::<Remembered>(socket, &request, PATIENCE).map_or(Vec::new(), |it| it.summaries);
             }
-            // Inside the job's own step, any summary is of an earlier run or an earlier step.
-            if !summaries.is_empty() && std::env::var("SLURM_JOB_ID").ok().as_deref() != Some(id) {
+            if !summaries.is_empty() {
                 return Ok(summaries.iter().map(serde_json::to_string).collect::<Result<_, _>>()?);
             }
         }

@@ -78,6 +78,11 @@ impl Launch<'_> {
         for (hosts, run) in runs.into_iter().map(start).collect::<Vec<_>>() {
             take(hosts, &run.await?.context("choose another launcher with --launcher")?, evidence);
         }
+        if self.launcher != Launcher::Srun && hosts.len() > FANOUT && Instant::now() >= deadline {
+            let gap =
+                format!("only {FANOUT} nodes are asked at a time, so the silent ones may not have had their turn");
+            evidence.gaps.push(gap + ": raise --timeout");
+        }
         Ok(())
     }
 

@@ -45,6 +45,8 @@ pub struct Part<'a> {
     pub stalls: Vec<Stall>,
     /// The node has warned that the job only waits.
     pub quiet: bool,
+    /// What else it warns of, where that can only be this job's.
+    pub warning: Option<&'a str>,
     /// Something of the job could not be seen or decided here.
     pub incomplete: bool,
     /// And the node does not accept that.
@@ -71,7 +73,9 @@ impl<'a> Part<'a> {
             let long = stalled_s >= settings.stuck_after.0.as_secs_f64();
             let kind = match qp.state {
                 QpState::Stuck => EventKind::Stuck,
-                QpState::Suspect if long && account.status >= Some(Status::Warning) => EventKind::Unconfirmed,
+                QpState::Suspect if qp.unconfirmed.unwrap_or(long && account.status >= Some(Status::Warning)) => {
+                    EventKind::Unconfirmed
+                }
                 _ => continue,
             };
             stalls.push(Stall {
@@ -105,7 +109,11 @@ impl<'a> Part<'a> {
             || undecided
             || ranks.iter().any(|rank| rank.visibility != Visibility::Observed)
             || (alone && account.complete == Some(false));
-        Self { account, job, ranks, stalls, quiet, incomplete, blind }
+        let unexplained =
+            alone && !quiet && stalls.is_empty() && account.ports.iter().all(|port| port.faults.is_empty());
+        let warning = account.findings.iter().find(|finding| unexplained && finding.status == Status::Warning);
+        let warning = warning.map(|finding| finding.text.as_str());
+        Self { account, job, ranks, stalls, quiet, warning, incomplete, blind }
     }
 
     pub fn host(&self) -> &'a str {

@@ -1,7 +1,8 @@
 //! A directory of summaries, `JOB/HOST.UID.json`, which many nodes may share. Every call here can block.
 
+use std::collections::BTreeMap;
 use std::fs;
-use std::os::unix::fs::{lchown, symlink};
+use std::os::unix::fs::{MetadataExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
@@ -13,6 +14,8 @@ use crate::sys::dir::{json_files, make_dir};
 use crate::sys::{file, user};
 
 const LARGEST_FILE: u64 = 8 << 20;
+/// What NFS makes of root.
+const SQUASHED_ROOT: u32 = 65534;
 
 #[derive(Clone, Debug)]
 pub struct Store(pub PathBuf);
@@ -24,6 +27,11 @@ fn file_name(text: &str) -> String {
         _ => format!("%{byte:02x}"),
     };
     format!("{:.200}", text.bytes().enumerate().map(escape).collect::<String>())
+}
+
+/// A file's owner can change what is in it, but not its name.
+fn uid_in_name(path: &Path) -> Option<u32> {
+    path.file_stem()?.to_str()?.rsplit('.').find(|part| !part.starts_with("run"))?.parse().ok()
 }
 
 impl Store {
@@ -53,6 +61,27 @@ impl Store {
         self.0.join(file_name(job))
     }
 
+    /// Where others can write to the store, one of them may have put a link or a directory of their own there first.
+    pub fn make_job_dir(&self, job: &str) -> anyhow::Result<PathBuf> {
+        let dir = self.job_dir(job);
+        make_dir(&dir, 0o755)?;
+        let (made, owners) =
+            (fs::symlink_metadata(&dir)?, [user::own_uid(), fs::metadata(&self.0)?.uid(), SQUASHED_ROOT]);
+        ensure!(made.is_dir() && owners.contains(&made.uid()), "{} is a link, or another user's", dir.display());
+        Ok(dir)
+    }
+
+    /// The files of a job, by whose they are.
+    pub fn files_of(&self, job: &str) -> BTreeMap<u32, Vec<PathBuf>> {
+        let mut files = BTreeMap::<_, Vec<_>>::new();
+        for path in json_files(&self.job_dir(job)).unwrap_or_default() {
+            if let Some(uid) = uid_in_name(&path) {
+                files.entry(uid).or_default().push(path);
+            }
+        }
+        files
+    }
+
     pub fn path(&self, summary: &Summary) -> PathBuf {
         let Owner { uid, .. } = summary.summary.owner;
         let run = if summary.summary.run == 0 { String::new() } else { format!(".run{}", summary.summary.run) };
@@ -63,12 +92,12 @@ impl Store {
     /// Writes a summary that only the writer can read.
     pub fn save(&self, summary: &Summary) -> anyhow::Result<PathBuf> {
         let path = self.path(summary);
-        make_dir(path.parent().unwrap_or(&self.0), 0o755)?;
+        self.make_job_dir(&summary.summary.owner.name().unwrap_or_default())?;
         file::replace(&path, (serde_json::to_string(summary)? + "\n").as_bytes(), 0o400)?;
         Ok(path)
     }
 
-    /// Writes a summary for the job's owner, to be found under the job's array form as well.
+    /// Writes a summary for the job's owner, to be found under the job's array or short form as well.
     /// It goes beside those of earlier runs.
     pub fn publish(&self, summary: &Summary) -> anyhow::Result<PathBuf> {
         let mut summary = summary.clone();
@@ -79,8 +108,10 @@ impl Store {
         // The array form is the processes' own claim, so it must not pass for a raw id, nor displace another's link.
         let is_array =
             |alias: &&str| alias.split_once('_').is_some_and(|(a, b)| a.parse::<u32>().and(b.parse::<u32>()).is_ok());
-        if let Some(dir) = owner.job_alias.as_deref().filter(is_array).map(|alias| self.job_dir(alias))
-            && make_dir(&dir, 0o755).is_ok()
+        // PBS adds its server's name to the number that people use.
+        let number = owner.job.as_deref().and_then(|job| Some(job.split_once('.')?.0));
+        if let Some(Ok(dir)) =
+            owner.job_alias.as_deref().filter(is_array).or(number).map(|name| self.make_job_dir(name))
         {
             let _ = symlink(
                 Path::new("..").join(path.strip_prefix(&self.0)?),
@@ -104,6 +135,7 @@ impl Store {
         let summary: Summary = serde_json::from_str(&file::read_text(path, LARGEST_FILE)?)
             .with_context(|| format!("{} is not a summary", path.display()))?;
         ensure!(summary.summary.version == VERSION, "{} was written by a newer qpwatch", path.display());
+        ensure!(uid_in_name(path) == Some(summary.summary.owner.uid), "{} claims another's uid", path.display());
         Ok(summary)
     }
 
@@ -122,6 +154,13 @@ impl Store {
         files.map(walkdir::DirEntry::into_path).filter_map(load).collect()
     }
 
+    /// What this user's earlier watchers on this host have left in a store that many nodes share.
+    pub fn load_own(&self, host: &str) -> Vec<(PathBuf, Summary)> {
+        let name = format!("{}.{}.json", file_name(host), user::own_uid());
+        let files = fs::read_dir(&self.0).into_iter().flatten().flatten().map(|job| job.path().join(&name));
+        files.filter_map(|path| Some((path.clone(), Self::load(&path).ok()?))).collect()
+    }
+
     /// The readable summaries of one job.
     pub fn of_job(&self, job: &str) -> Vec<Summary> {
         json_files(&self.job_dir(job)).unwrap_or_default().iter().filter_map(|path| Self::load(path).ok()).collect()
@@ -137,5 +176,13 @@ mod tests {
         let store = Store("/state".into());
         assert_eq!(store.job_dir("../../etc/x"), Path::new("/state/%2e.%2f..%2fetc%2fx"));
         assert_eq!(store.job_dir("12[3].head"), Path::new("/state/12[3].head"));
+    }
+
+    #[test]
+    fn a_planted_link_is_not_followed() {
+        let (dir, elsewhere) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        symlink(elsewhere.path(), dir.path().join("7")).unwrap();
+        let summary = Summary::new(Owner { job: Some("7".into()), ..Owner::default() }, "n1", Default::default());
+        assert!(Store(dir.path().into()).save(&summary).unwrap_err().to_string().contains("is a link"));
     }
 }

@@ -92,6 +92,12 @@ impl Stall {
     }
 }
 
+/// Whether it has QPs, and each is shown to be idle or to move.
+fn is_healthy(rank: &Process) -> bool {
+    let healthy = rank.counts.idle + rank.counts.active;
+    rank.visibility == Visibility::Observed && healthy > 0 && healthy == rank.counts.total()
+}
+
 fn tenths(seconds: f64) -> f64 {
     (seconds * 10.0).round() / 10.0
 }
@@ -175,8 +181,13 @@ impl Summary {
             self.summary.watched_s = tenths(self.summary.watched_s + covered.as_secs_f64());
         }
         for stall in self.summary.stalls.iter_mut().filter(|stall| stall.outcome.is_none()) {
-            if stall.pid.is_none_or(|pid| ranks.iter().any(|rank| rank.pid == pid)) {
-                stall.last_until(now);
+            match stall.pid.map(|pid| ranks.iter().find(|rank| rank.pid == pid)) {
+                Some(None) => {}
+                // Its recovery had no event if the daemon was away.
+                Some(Some(rank)) if stall.path.is_some() && is_healthy(rank) => {
+                    stall.outcome = Some(EventKind::Recovered)
+                }
+                _ => stall.last_until(now),
             }
         }
         if !thinning {
@@ -244,6 +255,19 @@ mod tests {
             summary.line(),
             "job 9912 of uid 1001 on n1: watched for 0 s of 70 s; 1 stall; stuck QP 0x1 of rank 3 for 60 s from 1970-01-01T00:00:10Z"
         );
+    }
+
+    #[test]
+    fn a_stall_whose_end_had_no_event_is_over_once_its_rank_is_shown_healthy() {
+        let mut summary = after([event(EventKind::Stuck, 20, 1)]);
+        let mut recovered = |counts| {
+            let rank = serde_json::json!({"pid": 7, "uid": 1001, "visibility": "observed"});
+            let rank = Process { counts, ..serde_json::from_value(rank).unwrap() };
+            summary.observe(Timestamp::from_second(60).unwrap(), Duration::ZERO, None, &[&rank], false);
+            summary.summary.stalls[0].recovered()
+        };
+        let counts = |idle, suspect| crate::report::Counts { idle, suspect, ..Default::default() };
+        assert_eq!([counts(0, 0), counts(3, 1), counts(4, 0)].map(&mut recovered), [false, false, true]);
     }
 
     #[test]

@@ -67,6 +67,18 @@ fn a_fault_of_a_device_that_the_job_does_not_use_is_not_its_concern() {
 }
 
 #[test]
+fn a_nodes_warning_about_this_job_is_the_jobs() {
+    let mut warned = node(1, "waiting", 20.0, &["polling"]);
+    warned["findings"] = json!([{"status": "warning", "blind": false, "text": "1 QP in the error state"}]);
+    let merged = verdict(&[warned]);
+    assert_eq!((merged.status, merged.notes), (Status::Warning, vec!["n1: 1 QP in the error state".into()]));
+
+    let mut brief = stuck(node(1, "waiting", 5.0, &["unknown"]), 5.0, "unknown");
+    (brief["qps"][0]["state"], brief["qps"][0]["unconfirmed"]) = (json!("suspect"), json!(true));
+    assert_eq!(verdict(&[brief]).status, Status::Warning);
+}
+
+#[test]
 fn a_lone_computing_rank_is_named_but_is_no_hang() {
     let found = verdict(&[waiting(1), node(2, "working", 0.0, &["polling", "computing"])]);
     assert_eq!((found.hung, found.status, suspects(&found)), (false, Status::Warning, vec![("n2", Some(21))]));

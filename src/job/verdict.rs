@@ -103,11 +103,16 @@ pub fn merge(mut evidence: Evidence, settings: &Settings) -> anyhow::Result<Verd
     let suspects = suspects::find(&parts, &silent, &scene);
 
     let faulty_ports = || present().flat_map(Part::ports).filter(|port| !port.faults.is_empty());
+    let warned = || parts.iter().filter_map(|part| Some(format!("{}: {}", part.host(), part.warning?)));
     let unseen = present().next().is_none();
     let status =
         if stuck > 0 || hung || faulty_ports().any(|port| port.required && port.faults.contains(&PortFault::Down)) {
             Status::Critical
-        } else if lasting().next().is_some() || quiet().next().is_some() || faulty_ports().next().is_some() {
+        } else if lasting().next().is_some()
+            || quiet().next().is_some()
+            || faulty_ports().next().is_some()
+            || warned().next().is_some()
+        {
             Status::Warning
         } else if gaps || unseen || !silent.is_empty() || parts.iter().any(|part| part.blind) {
             Status::Unknown
@@ -115,6 +120,7 @@ pub fn merge(mut evidence: Evidence, settings: &Settings) -> anyhow::Result<Verd
             Status::Ok
         };
     let complete = !gaps && !unseen && silent.is_empty() && parts.iter().all(|part| !part.incomplete);
+    notes.extend(warned());
     notes.extend(blind_spots(&parts));
     notes.extend(parts.iter().filter(|part| part.account.summary.is_some()).flat_map(|part| {
         part.ports().filter_map(super::print::growth).map(|growth| format!("{}: {growth}", part.host()))

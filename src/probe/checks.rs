@@ -11,6 +11,7 @@ use tokio::process::Command;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::sys::command::{self, Group};
+use crate::sys::tools::Tools;
 use crate::units::Span;
 
 /// How much of each of a program's streams is searched.
@@ -33,8 +34,8 @@ pub struct Pair {
 }
 
 impl Program {
-    fn command(&self) -> Command {
-        let mut command = Command::new(&self.words[0]);
+    fn command(&self, tools: &Tools) -> Command {
+        let mut command = tools.command(&self.words[0]);
         command.args(&self.words[1..]).envs(self.env.iter().cloned());
         command
     }
@@ -93,8 +94,8 @@ impl Program {
         tokio::task::spawn_local(async move {
             while stdout.is_some() || stderr.is_some() {
                 tokio::select! {
-                                   () = more(&mut stdout, &mut out), if stdout.is_some() => {}
-                                   () = more(&mut stderr, &mut err), if stderr.is_some() => {}
+                    () = more(&mut stdout, &mut out), if stdout.is_some() => {}
+                    () = more(&mut stderr, &mut err), if stderr.is_some() => {}
                 }
             }
         });
@@ -106,8 +107,8 @@ impl Program {
     }
 
     /// Passes once the expected text is printed, however the program ends.
-    pub async fn prints(&self, deadline: Duration) -> anyhow::Result<()> {
-        self.follow(&mut Group::spawn(&mut self.command())?, Instant::now() + deadline).await
+    pub async fn prints(&self, tools: &Tools, deadline: Duration) -> anyhow::Result<()> {
+        self.follow(&mut Group::spawn(&mut self.command(tools))?, Instant::now() + deadline).await
     }
 }
 
@@ -134,8 +135,8 @@ pub async fn tcp(address: &str, deadline: Duration) -> anyhow::Result<String> {
 }
 
 /// Passes when the program exits with 0, having printed what is expected.
-pub async fn command(program: &Program, deadline: Duration) -> anyhow::Result<String> {
-    let output = command::run(&mut program.command(), b"", deadline, OUTPUT_LIMIT).await?;
+pub async fn command(program: &Program, tools: &Tools, deadline: Duration) -> anyhow::Result<String> {
+    let output = command::run(&mut program.command(tools), b"", deadline, OUTPUT_LIMIT).await?;
     let printed = both(&output.stdout, &output.stderr);
     let as_expected = program.expect.as_ref().is_none_or(|text| printed.contains(text));
     ensure!(
@@ -146,17 +147,17 @@ pub async fn command(program: &Program, deadline: Duration) -> anyhow::Result<St
 }
 
 /// Runs both until each has printed its text, or the client has exited with 0, and then kills them.
-pub async fn pair(Pair { server, client }: &Pair, deadline: Duration) -> anyhow::Result<String> {
+pub async fn pair(Pair { server, client }: &Pair, tools: &Tools, deadline: Duration) -> anyhow::Result<String> {
     /// Time for the server to listen.
     const HEAD_START: Duration = Duration::from_millis(500);
 
     let deadline = Instant::now() + deadline;
-    let mut serving = Group::spawn(&mut server.command()).context("server")?;
+    let mut serving = Group::spawn(&mut server.command(tools)).context("server")?;
     let mut asking = None;
     let server_side = async { server.follow(&mut serving, deadline).await.context("server") };
     let client_side = async {
         sleep(HEAD_START).await;
-        let group = asking.insert(Group::spawn(&mut client.command()).context("client")?);
+        let group = asking.insert(Group::spawn(&mut client.command(tools)).context("client")?);
         client.follow(group, deadline).await.context("client")
     };
     tokio::pin!(server_side, client_side);

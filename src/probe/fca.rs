@@ -47,10 +47,10 @@ const KNOWN_FAILURES: &[(&str, &str)] = &[
     ("COMM_NEW failed", "the FCA manager did not create a communicator"),
 ];
 
-pub(super) async fn check(settings: &Settings, deadline: Duration) -> Result<String, Failure> {
+pub(super) async fn check(settings: &Settings, tools: &Tools, deadline: Duration) -> Result<String, Failure> {
     let start = Instant::now();
     let left = || deadline.saturating_sub(start.elapsed());
-    let step = |step| move |error: anyhow::Error| Failure { step: Some(step), detail: format!("{error:#}") };
+    let step = |step| move |error: anyhow::Error| Failure { step: Some(step), error };
     let dir = settings.dir.clone().unwrap_or("/opt/mellanox/fca".into());
     let mut libraries = dir.join("lib").into_os_string();
     if let Some(others) = std::env::var_os("LD_LIBRARY_PATH").filter(|others| !others.is_empty()) {
@@ -66,23 +66,26 @@ pub(super) async fn check(settings: &Settings, deadline: Duration) -> Result<Str
     let console = format!("127.0.0.1:{}", settings.port.unwrap_or(2345));
     checks::tcp(&console, left().min(Duration::from_secs(2))).await.map_err(step("connect"))?;
 
-    program(dir.join("bin/fca_find_fmm"), "", "FMM replied from").prints(left()).await.map_err(step("find-fmm"))?;
+    program(dir.join("bin/fca_find_fmm"), "", "FMM replied from")
+        .prints(tools, left())
+        .await
+        .map_err(step("find-fmm"))?;
 
     let ip = match settings.ip {
         Some(ip) => ip,
-        None => address_of_ib0(left()).await.map_err(step("reduce-test"))?,
+        None => address_of_ib0(tools, left()).await.map_err(step("reduce-test"))?,
     };
     let test = settings.reduce_test.clone().unwrap_or(dir.join("bin/reduce_test"));
     let pair = Pair {
         server: program(test.clone(), "-s --rank 0 --comm-size 2", "Got communicator"),
         client: program(test, &format!("-c {ip} --rank 1 --comm-size 2"), "Got communicator"),
     };
-    checks::pair(&pair, left()).await.map_err(step("reduce-test"))?;
+    checks::pair(&pair, tools, left()).await.map_err(step("reduce-test"))?;
     Ok("the service answers, its manager replies, and two ranks got a communicator".into())
 }
 
-async fn address_of_ib0(deadline: Duration) -> anyhow::Result<IpAddr> {
-    let listed = Tools::default().ask("ip", &["-brief", "-4", "address", "show", "dev", "ib0"], deadline).await;
+async fn address_of_ib0(tools: &Tools, deadline: Duration) -> anyhow::Result<IpAddr> {
+    let listed = tools.ask("ip", &["-brief", "-4", "address", "show", "dev", "ib0"], deadline).await;
     let address = listed
         .and_then(|line| line.split([' ', '/']).find_map(|word| word.parse().ok()).context("it has no IPv4 address"));
     address.context("cannot tell the address of ib0, so give one with --ip")

@@ -11,6 +11,8 @@ use serde::Serialize;
 
 use self::settings::Kind;
 pub use self::settings::Probe;
+use crate::sys::command::CannotRun;
+use crate::sys::tools::Tools;
 use crate::units::seconds;
 
 /// The outcome of one probe.
@@ -22,34 +24,38 @@ pub struct Outcome {
     pub step: Option<&'static str>,
     pub detail: String,
     pub took_s: f64,
+    /// One of its programs could not be started.
+    #[serde(skip)]
+    pub unstarted: bool,
 }
 
 struct Failure {
     step: Option<&'static str>,
-    detail: String,
+    error: anyhow::Error,
 }
 
 impl Probe {
-    async fn run(self) -> Outcome {
+    async fn run(self, tools: Tools) -> Outcome {
         let (start, deadline) = (Instant::now(), self.timeout.0);
-        let whole = |error: anyhow::Error| Failure { step: None, detail: format!("{error:#}") };
+        let whole = |error| Failure { step: None, error };
         let result = match &self.kind {
             Kind::Tcp(address) => checks::tcp(address, deadline).await.map_err(whole),
-            Kind::Command(program) => checks::command(program, deadline).await.map_err(whole),
-            Kind::Pair(pair) => checks::pair(pair, deadline).await.map_err(whole),
-            Kind::Fca(settings) => fca::check(settings, deadline).await,
+            Kind::Command(program) => checks::command(program, &tools, deadline).await.map_err(whole),
+            Kind::Pair(pair) => checks::pair(pair, &tools, deadline).await.map_err(whole),
+            Kind::Fca(settings) => fca::check(settings, &tools, deadline).await,
         };
+        let unstarted = result.as_ref().is_err_and(|failure| failure.error.is::<CannotRun>());
         let (passed, step, detail) = match result {
             Ok(detail) => (true, None, detail),
-            Err(Failure { step, detail }) => (false, step, detail),
+            Err(Failure { step, error }) => (false, step, format!("{error:#}")),
         };
-        Outcome { name: self.name, passed, step, detail, took_s: seconds(start.elapsed()) }
+        Outcome { name: self.name, passed, step, detail, took_s: seconds(start.elapsed()), unstarted }
     }
 }
 
 /// Runs the probes side by side, so that all of them take no longer than the slowest.
-pub async fn run_all(probes: Vec<Probe>) -> anyhow::Result<Vec<Outcome>> {
-    let running: Vec<_> = probes.into_iter().map(|probe| tokio::task::spawn_local(probe.run())).collect();
+pub async fn run_all(probes: Vec<Probe>, tools: &Tools) -> anyhow::Result<Vec<Outcome>> {
+    let running: Vec<_> = probes.into_iter().map(|probe| tokio::task::spawn_local(probe.run(tools.clone()))).collect();
     let mut outcomes = Vec::new();
     for probe in running {
         outcomes.push(probe.await?);

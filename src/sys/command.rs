@@ -1,12 +1,25 @@
 //! Other programs, run with no shell, under a deadline, with bounded output.
 
+use std::ffi::OsString;
+use std::fmt;
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, Command};
+use tokio::signal::unix::{SignalKind, signal};
+
+/// The context of an error from before a program started, which says nothing of what it was to check.
+#[derive(Debug)]
+pub struct CannotRun(OsString);
+
+impl fmt::Display for CannotRun {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "cannot run {:?}", self.0)
+    }
+}
 
 /// A child in a process group of its own, all of which is killed when this is dropped.
 pub struct Group {
@@ -18,7 +31,7 @@ impl Group {
     /// Starts the command with all three standard streams piped.
     pub fn spawn(command: &mut Command) -> anyhow::Result<Self> {
         command.process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let child = command.spawn().with_context(|| format!("cannot run {:?}", command.as_std().get_program()))?;
+        let child = command.spawn().with_context(|| CannotRun(command.as_std().get_program().into()))?;
         let leader = child.id().and_then(|pid| Pid::from_raw(pid as i32));
         Ok(Self { child, leader })
     }
@@ -31,6 +44,18 @@ impl Drop for Group {
             let _ = kill_process_group(leader, Signal::KILL);
         }
     }
+}
+
+/// Runs work that starts [`Group`]s for a person. Ctrl-C does not reach those, so it ends the work, which kills them.
+pub fn until_interrupted<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    super::block_on(async {
+        let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        tokio::select! {
+            outcome = work => outcome,
+            _ = interrupt.recv() => bail!("interrupted"),
+            _ = terminate.recv() => bail!("terminated"),
+        }
+    })
 }
 
 /// What a command printed, also when it was cut off.

@@ -130,7 +130,7 @@ impl Process {
             if outcome.traffic {
                 self.traffic = Some(now);
             }
-            if let Some(stall) = outcome.recovered.filter(|stall| stall.told == Told::Stuck) {
+            if let Some(stall) = outcome.recovered.filter(|stall| stall.told != Told::Nothing) {
                 context.tell_of_queue(EventKind::Recovered, self, &self.queues[at], &stall);
             }
         }

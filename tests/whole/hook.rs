@@ -42,6 +42,11 @@ impl Site {
         set_port(&self.0.path().join("sys"), file, value);
     }
 
+    fn job(&self, arguments: &str) -> (i32, Value) {
+        let config = self.0.path().join("qpwatch.toml");
+        crate::support::json(qpwatch().args(["job", "--json", "--config"]).arg(config).args(arguments.split(' ')))
+    }
+
     /// The exit code, standard output, and the notes that go to standard error for want of a journal.
     fn hook(&self, variables: &str, arguments: &str) -> (i32, String, String) {
         let mut hook = qpwatch();
@@ -120,6 +125,7 @@ fn pbs_and_lsf_are_told_to_requeue_in_their_own_codes() {
     site.set("state", "1: DOWN");
     assert_eq!(calls.map(|(variables, arguments)| site.hook(variables, arguments).0), [2, 1, 0]);
     assert_eq!(fs::read_dir(site.0.path().join("state/summaries/7.head")).unwrap().count(), 2);
+    assert_eq!(site.job("7").1["job"], "7.head");
 }
 
 #[test]
@@ -136,6 +142,36 @@ fn nhc_hears_only_of_the_nodes_own_faults() {
     site.set("state", "1: DOWN");
     assert_eq!(verdict(&site), "1 qpwatch: port mlx5_0:1 is down\n");
     assert_eq!(verdict(&Site::new(&probe("own", true))), "1 qpwatch: probe own failed\n");
+}
+
+#[test]
+fn errors_that_an_epilog_saw_first_still_reach_nhc() {
+    let site = Site::new("");
+    assert_eq!((site.hook("", "health --nhc").0, site.hook(SLURM, "prolog").0), (0, 0));
+    site.set("counters/symbol_error", "600");
+    assert_eq!((site.hook(SLURM, "epilog").0, site.hook("", "health --nhc").0), (0, 1));
+}
+
+#[test]
+fn a_probes_program_is_found_with_no_path_and_a_missing_one_is_not_the_nodes_fault() {
+    let code = |program: &str| {
+        Site::new(&format!("[[probe]]\nname = 'p'\nlocal = true\ncommand = ['{program}']")).hook("", "health --nhc").0
+    };
+    // It lies in /usr/sbin, and fails.
+    assert_eq!([code("nologin"), code("no-such-program")], [1, 0]);
+}
+
+#[test]
+fn a_summary_under_a_claimed_array_form_does_not_pass_for_its_owners() {
+    let site = Site::new("");
+    let array = "SLURM_ARRAY_JOB_ID=70 SLURM_ARRAY_TASK_ID=7";
+    site.hook(&format!("{SLURM} {array}"), "epilog");
+    site.hook(&format!("SLURM_JOB_ID=78 SLURM_JOB_UID=2 SLURMD_NODENAME=n2 {array}"), "epilog");
+    let summaries = site.0.path().join("state/summaries");
+    let forged = fs::read_to_string(summaries.join("77/n1.1.json")).unwrap().replace("n1", "n2");
+    fs::write(summaries.join("78/n2.2.json"), forged).unwrap();
+    let (_, verdict) = site.job("70_7 --user 1");
+    assert_eq!((&verdict["job"], &verdict["nodes"]), (&json!("77"), &json!(1)), "{verdict}");
 }
 
 #[test]

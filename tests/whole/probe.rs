@@ -68,6 +68,18 @@ fn the_deadline_kills_the_whole_process_group() {
 }
 
 #[test]
+fn ctrl_c_ends_the_programs_too() {
+    let dir = scratch();
+    let keys =
+        "[[probe]]\nname = 'p'\ntimeout = 600\ncommand = ['sh', '-c', 'echo $$ >draft; mv draft pid; sleep 600']";
+    fs::write(dir.path().join("probe.toml"), keys).unwrap();
+    let probe = crate::support::Running::start(qpwatch().args(["probe", "--config", "probe.toml"]).current_dir(&dir));
+    wait_for("the program", || dir.path().join("pid").exists().then_some(()));
+    crate::support::signal(probe.pid(), rustix::process::Signal::INT);
+    wait_until_dead(&dir.path().join("pid"));
+}
+
+#[test]
 fn a_server_runs_for_as_long_as_its_client_needs() {
     let server =
         "timeout = 60\nserver = ['sh', '-c', 'mkfifo pipe; echo up; seq 100000 >&2 && echo hello >pipe; sleep 600']";
@@ -79,7 +91,11 @@ fn a_server_runs_for_as_long_as_its_client_needs() {
 
 #[test]
 fn nothing_to_run_is_not_a_pass() {
-    for (name, why) in [(None, "declares no [[probe]]"), (Some("fac"), "there is no probe \"fac\"")] {
+    for (name, why) in [
+        (None, "declares no [[probe]]"),
+        (Some("fac"), "there is no probe \"fac\""),
+        (Some("--nope"), "unexpected argument"),
+    ] {
         let output = qpwatch().args(["probe", "--config", "/dev/null"]).args(name).output().unwrap();
         assert!(output.status.code() == Some(1) && String::from_utf8_lossy(&output.stderr).contains(why), "{output:?}");
     }

@@ -41,7 +41,7 @@ fn subject(event: &Event) -> Option<String> {
     match event.event {
         Stuck | Unconfirmed | Unpolled | Recovered | Gone | Lost => Some(format!("qp {:?}", event.id)),
         Unresponsive | Responsive => Some(format!("process {:?}", event.pid)),
-        Quiet | Resumed => Some(format!("job {:?}", event.owner()?.name())),
+        Quiet | Resumed => Some(format!("job {:?} {:?}", event.uid, event.owner()?.name())),
         PortDown | PortUp => Some(format!("port {:?} {:?}", event.device, event.port)),
         _ => None,
     }
@@ -193,6 +193,15 @@ mod tests {
         let (mut plan, actions) = waiting_for_half_an_hour();
         assert!(plan.due(Time(1_790_000), &actions, || report(1, "suspended")).is_empty());
         assert_eq!(plan.next_due(), Some(Time(3_590_000)));
+    }
+
+    #[test]
+    fn a_namesake_of_another_user_cannot_end_the_wait() {
+        let actions = [toml::from_str("on = ['quiet']\ncommand = ['true']\nafter = 70").unwrap()];
+        let mut plan = Plan::default();
+        plan.take(Time(0), &event(EventKind::Quiet, 1, 0), &actions);
+        plan.take(Time(1), &event(EventKind::Resumed, 2, 0), &actions);
+        assert_eq!(plan.next_due(), Some(Time(60_000)));
     }
 
     #[test]

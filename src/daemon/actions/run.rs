@@ -17,7 +17,7 @@ use crate::config::Config;
 use crate::daemon::hub::Hub;
 use crate::job::scheduler::{Record, Scheduler, Stage};
 use crate::job::store::Store;
-use crate::report::{Event, text};
+use crate::report::{Event, EventKind, text};
 use crate::sys::dir::{make_dir, prune};
 use crate::sys::tools::Tools;
 use crate::sys::words::JobId;
@@ -91,7 +91,17 @@ fn confirm(config: &Config, tools: &Tools, event: &Event) -> anyhow::Result<Opti
     let owner = record.uid()?;
     ensure!(owner == uid, "uid {uid} claims a job that belongs to uid {owner}");
     ensure!(record.stage != Stage::Pending, "the job is not running");
+    // A rank that an earlier run has left behind must not bring a requeue on the run that has replaced it.
+    use EventKind::*;
+    if matches!(event.event, Stuck | Unconfirmed | Unpolled | QpError | Unresponsive | Quiet) {
+        let here = record.hosts.iter().any(|host| is_same_host(host, &event.host));
+        ensure!(here && record.stage != Stage::Ended, "the job does not run on {} now", event.host);
+    }
     Ok(Some(record))
+}
+
+fn is_same_host(one: &str, other: &str) -> bool {
+    one.split('.').next() == other.split('.').next()
 }
 
 /// Whether this node is the one to act. The first to create a file in the shared directory is; with no such
@@ -101,7 +111,7 @@ fn take_turn(config: &Config, action: &Action, event: &Event, record: Option<&Re
         Some(shared) => Store(shared.clone()),
         None => {
             let first = record.and_then(|record| record.hosts.first());
-            if first.is_some_and(|first| first.split('.').next() != event.host.split('.').next()) {
+            if first.is_some_and(|first| !is_same_host(first, &event.host)) {
                 return Ok(false);
             }
             let own = config.state_dir().join("actions");
@@ -111,8 +121,7 @@ fn take_turn(config: &Config, action: &Action, event: &Event, record: Option<&Re
         }
     };
     let owner = event.owner().context("the event has no job")?;
-    let dir = store.job_dir(&record.map(|record| record.id.clone()).or(owner.name()).unwrap_or_default());
-    make_dir(&dir, 0o755)?;
+    let dir = store.make_job_dir(&record.map(|record| record.id.clone()).or(owner.name()).unwrap_or_default())?;
     let marker = format!(".action-{}.{}.run{}", action.identity(), owner.uid, record.map_or(0, |record| record.run));
     match File::create_new(dir.join(marker)) {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),

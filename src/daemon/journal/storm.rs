@@ -1,9 +1,9 @@
-//! Thins out a storm of events to a few for each process and kind, and a count of the rest.
+//! Thins out a storm of events to a few for each process, job or device and kind, and a count of the rest.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::report::{Event, EventKind};
+use crate::report::{Event, EventKind, Owner};
 use crate::units::{Pid, Time};
 
 /// How many events of one process and kind pass before the counting starts.
@@ -16,7 +16,22 @@ const PAUSE: Duration = Duration::from_secs(2);
 const MOST_STORMS: usize = 4096;
 
 #[derive(Default)]
-pub struct Storms(BTreeMap<(Option<Pid>, EventKind), Storm>);
+pub struct Storms(BTreeMap<(Subject, EventKind), Storm>);
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Subject {
+    Process(Pid),
+    Job(Owner),
+    Device(String),
+    Other,
+}
+
+impl Subject {
+    fn of(event: &Event) -> Self {
+        let job = || event.owner().map(Self::Job);
+        event.pid.map(Self::Process).or_else(job).or(event.device.clone().map(Self::Device)).unwrap_or(Self::Other)
+    }
+}
 
 #[derive(Default)]
 struct Storm {
@@ -35,9 +50,9 @@ struct Held {
 impl Storms {
     /// Whether the event gets an entry of its own. If not, `due` will count it.
     pub fn admits(&mut self, event: &Event, now: Time) -> bool {
-        let mut key = (event.pid, event.event);
+        let mut key = (Subject::of(event), event.event);
         if self.0.len() >= MOST_STORMS && !self.0.contains_key(&key) {
-            key.0 = None;
+            key.0 = Subject::Other;
         }
         let storm = self.0.entry(key).or_default();
         if storm.is_over(now) {
@@ -102,6 +117,14 @@ mod tests {
         assert_eq!(counts(&mut storms, 1999), [0; 0]);
         assert_eq!(counts(&mut storms, 2000), [995]);
         assert!(storms.admits(&event(1, EventKind::Stuck), Time(60_000)));
+    }
+
+    #[test]
+    fn each_quiet_job_gets_its_entry() {
+        let mut storms = Storms::default();
+        let quiet =
+            |job: u32| Event { pid: None, uid: Some(1), job: Some(job.to_string()), ..event(0, EventKind::Quiet) };
+        assert!((0..20).all(|job| storms.admits(&quiet(job), Time(0))));
     }
 
     #[test]

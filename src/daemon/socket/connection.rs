@@ -63,7 +63,7 @@ impl Connection {
                 self.answer(explanation.map_err(|reason| anyhow!(reason))).await?;
             }
             Some(Ok(Request::Summary(request))) => {
-                let summary = self.summaries.answer(&self.scope(None), request).await;
+                let summary = self.seat.in_turn(async { self.summaries.answer(&self.scope(None), request) }).await;
                 self.answer(summary).await?;
             }
             Some(Ok(Request::Events { follow, job, end })) => {

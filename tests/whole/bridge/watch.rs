@@ -53,6 +53,14 @@ fn a_stall_goes_to_standard_error_and_into_the_summary() {
         wait_for("the event", || fs::read_to_string(at("stderr")).unwrap().contains("stuck").then_some(()));
         drop(rank);
         wait_for("the watcher's end", || (watchers() == 0).then_some(()));
+
+        // A later step that goes well must not erase it.
+        let mut run = user.run();
+        run.args(["--watch", "seen"]).env("SLURM_JOB_ID", "78").args(user.loading(Ucx::Debian, "worker wait"));
+        let mut later = Loader::start(&mut run);
+        let summary = glob::glob(at("seen/78/*.json").to_str().unwrap()).unwrap().next().unwrap().unwrap();
+        wait_for("its summary", || fs::read_to_string(&summary).unwrap().contains("\"loader\"").then_some(()));
+        assert!(later.finish().success());
         let (code, verdict) = json(user.command(&user.qpwatch).args(["job", "78", "--from", "seen", "--json"]));
         assert_eq!((code, verdict["status"].as_str()), (2, Some("critical")), "{verdict}");
     });

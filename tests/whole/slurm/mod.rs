@@ -85,7 +85,7 @@ fn a_stalled_job_that_is_cancelled_leaves_its_story_and_its_nodes_in_service() {
         assert_eq!((&stall["host"], &stall["rank"], &stall["qp_num"]), (&json!("n1"), &json!(0), &qp["qp_num"]));
         assert_eq!(verdict["since"], stall["since"]);
         assert!(verdict["watched"].as_f64().is_some());
-        assert_eq!([cluster.node("n1"), cluster.node("n2")], ["idle none", "idle none"]);
+        ["n1", "n2"].into_iter().for_each(|node| cluster.wait_for_node(node, "idle none"));
 
         // Also by its array form, once the scheduler has forgotten it, and for nobody else.
         std::fs::write(format!("{LAB}/forgetful.toml"), format!("job.scheduler = 'none'\nhook.{SHARED}")).unwrap();

@@ -1,0 +1,68 @@
+//! The epilog's summary: what the daemon remembers of the job, completed and published.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use serde_json::json;
+
+use super::context::Job;
+use super::ledger::Snapshot;
+use super::{Call, ports};
+use crate::job::store::Store;
+use crate::job::summary::Summary;
+
+/// Summaries that a node keeps when the site has named no directory for them.
+const MOST_SUMMARIES: usize = 10_000;
+/// A shared file system that hangs must leave time to write the summary on the node.
+const SHARED_PATIENCE: Duration = Duration::from_secs(2);
+
+impl Call {
+    pub(super) fn leave_summary(&self, job: &Job, start: Option<&Snapshot>, end: &Snapshot) {
+        let summary = self.summarize(job, start, end);
+        // Slurm can repeat an epilog, and an empty summary would hide the real one.
+        let unseen = start.is_none() && summary.summary.last_seen.is_none() && summary.summary.stalls.is_empty();
+        let path = Store::published(&self.config).path(&summary);
+        if unseen && in_time(move || Ok(path.exists())).unwrap_or(false) {
+            return;
+        }
+        self.note(summary.summary.stalls.iter().any(|stall| !stall.recovered()), "summary", &summary.line());
+        if self.publish(&summary) && summary.summary.gap.is_none() {
+            // A requeued job can come back without a prolog.
+            let _ = self.forget(job);
+        }
+    }
+
+    /// Takes only what was seen of the job's real owner: others may have claimed its id.
+    fn summarize(&self, job: &Job, start: Option<&Snapshot>, end: &Snapshot) -> Summary {
+        let asked = self.ask_for_summaries(json!({"job": job.id.as_str(), "uid": job.user.uid}));
+        let gap = asked.is_err().then(|| "the daemon did not answer at the job's end".into());
+        let mut known = asked.map_or_else(|_| Store::working(&self.config).of_job(job.id.as_str()), |it| it.summaries);
+        known.retain(|it| it.summary.owner.uid == job.user.uid && start.is_none_or(|start| it.time >= start.time));
+        let mut summary = known.pop().unwrap_or_else(|| Summary::new(job.owner(), "", end.time));
+        (summary.host, summary.time) = (self.config.host(), end.time);
+        summary.ports = ports::compare(start.unwrap_or(end), end, &self.config.ports);
+        let history = &mut summary.summary;
+        history.owner.job_alias = job.alias.clone().or(history.owner.job_alias.take());
+        history.started = start.map_or(history.started, |start| start.time);
+        (history.nodes, history.ended, history.gap) = (job.nodes.clone(), Some(end.time), gap);
+        summary
+    }
+
+    /// Says whether the summary is now in some file.
+    fn publish(&self, summary: &Summary) -> bool {
+        let (shared, copy) = (self.config.hook.summary_dir.clone().map(Store), summary.clone());
+        let written = shared.map(|shared| in_time(move || shared.publish(&copy)));
+        if written.and_then(|written| self.attempt("write to summary_dir", written)).is_some() {
+            return true;
+        }
+        let local = Store::of_node(&self.config);
+        crate::sys::dir::prune(&local.0, MOST_SUMMARIES);
+        self.attempt("write the summary", local.publish(summary)).is_some()
+    }
+}
+
+fn in_time<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    let (outbox, outcome) = std::sync::mpsc::channel();
+    std::thread::spawn(move || outbox.send(work()));
+    outcome.recv_timeout(SHARED_PATIENCE).context("the file system does not answer")?
+}
