@@ -12,7 +12,7 @@ fn main() {
     let compiler = build.warnings_into_errors(strict).get_compiler();
     let link_with = |libraries: [&str; 2]| {
         let mut command = compiler.to_command();
-        command.args(["-shared", "-fvisibility=hidden", "-fno-lto", "-s", "-o"]).arg(&library);
+        command.args(["-shared", "-fvisibility=hidden", "-fno-lto", "-U_FORTIFY_SOURCE", "-s", "-o"]).arg(&library);
         command.args(["bridge/start.c", "bridge/serve.c", "bridge/tree.c", "-Wl,-z,now,-z,nodelete,--no-as-needed"]);
         command.args(libraries).status().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}")).success()
     };

@@ -21,6 +21,8 @@
 #ifdef FIRST_VERSION
 __asm__(".symver dlopen, dlopen@" FIRST_VERSION);
 __asm__(".symver dlsym, dlsym@" FIRST_VERSION);
+__asm__(".symver pthread_key_create, pthread_key_create@" FIRST_VERSION);
+__asm__(".symver pthread_setspecific, pthread_setspecific@" FIRST_VERSION);
 #endif
 
 enum { LIST = 'L', READ = 'R', LINK = 'K' };
@@ -38,10 +40,12 @@ struct answer {
 
 /* serve.c */
 void *serve(void *unused);
-void forget_sockets(void);
+void outlive_no_thread(void *unused);
+void forget_parents_bridge(void);
 
 /* tree.c */
 bool ucs_mapped(void);
+bool is_in_ucs(const void *code);
 bool fuse_module_mapped(void);
 void ask_tree(char operation, const char *path, struct answer *answer);
 void hold_tree(void);

@@ -5,6 +5,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/prctl.h>
@@ -13,9 +14,12 @@
 #include <unistd.h>
 
 enum { MAX_CLIENTS = 16, MAX_REQUEST = 1024, SEND_WAIT_MS = 1000, MOUNT_WAIT_MS = 1000, OVERFLOW_UID = 65534 };
+/* How often it looks whether it is the last thread, once the main one has ended. */
+enum { ALONE_CHECK_MS = 100 };
 
 static struct sockaddr_un address = {.sun_family = AF_UNIX};
-static socklen_t address_size;
+static _Atomic socklen_t address_size;
+static atomic_bool main_has_ended;
 /* The listener, then the clients. */
 static struct pollfd sockets[1 + MAX_CLIENTS];
 static int socket_count;
@@ -49,10 +53,42 @@ static void drop(int index)
     socket_count--;
 }
 
-void forget_sockets(void)
+static void forget_sockets(void)
 {
     while (socket_count)
         drop(socket_count - 1);
+    address_size = 0;
+}
+
+void forget_parents_bridge(void)
+{
+    forget_sockets();
+    main_has_ended = false;
+}
+
+/* A process whose main thread calls pthread_exit ends with its last thread, which must not be this one. */
+void outlive_no_thread(void *unused)
+{
+    (void)unused;
+    main_has_ended = true;
+    int knock = address_size ? socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0) : -1;
+    if (knock >= 0) {
+        connect(knock, (struct sockaddr *)&address, address_size);
+        close(knock);
+    }
+}
+
+/* The main thread stays listed after its end. */
+static bool is_last_thread(void)
+{
+    DIR *threads = opendir("/proc/self/task");
+    if (!threads)
+        return true;
+    int count = 0;
+    for (struct dirent *thread; (thread = readdir(threads));)
+        count += thread->d_name[0] != '.';
+    closedir(threads);
+    return count <= 2;
 }
 
 /* Where the program runs with a standard stream closed, its output must not end up in a socket. */
@@ -171,7 +207,9 @@ void *serve(void *unused)
         return unused;
     /* The name tells qpwatch, without waking the process, that the socket is there. */
     prctl(PR_SET_NAME, "qpwatch-bridge");
-    while (poll(sockets, socket_count, -1) >= 0 || errno == EINTR) {
+    while (poll(sockets, socket_count, main_has_ended ? ALONE_CHECK_MS : -1) >= 0 || errno == EINTR) {
+        if (main_has_ended && is_last_thread())
+            break;
         for (int i = socket_count - 1; i > 0; i--)
             if (sockets[i].revents && !answer_one(sockets[i].fd))
                 drop(i);

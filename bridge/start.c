@@ -8,12 +8,19 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
-#include <string.h>
+#include <strings.h>
 
 typedef int create_fn(pthread_t *, const pthread_attr_t *, void *(*)(void *), void *);
 
 /* Set from the constructor on, until the thread has been started. */
 static atomic_bool wanted;
+/* This is a child of fork, with a dead copy of the tree that its parent serves. */
+static bool inherited;
+/* Its destructor tells that the main thread has ended before the process. */
+static pthread_key_t main_thread;
+
+/* What pthread_atfork calls in glibc. Weak, so that a container with musl loads the library and gets no bridge. */
+extern int __register_atfork(void (*)(void), void (*)(void), void (*)(void), void *) __attribute__((weak));
 
 static create_fn *real_create(void)
 {
@@ -23,10 +30,11 @@ static create_fn *real_create(void)
     return found;
 }
 
-static void start_if_due(void)
+/* `routine` is that of the thread which the program has just started. */
+static void start_if_due(const void *routine)
 {
     int saved = errno;
-    if (wanted && ucs_mapped() && atomic_exchange(&wanted, false)) {
+    if (wanted && (inherited ? is_in_ucs(routine) : ucs_mapped()) && atomic_exchange(&wanted, false)) {
         pthread_t thread;
         pthread_attr_t detached;
         sigset_t all, before;
@@ -50,24 +58,35 @@ __attribute__((visibility("default"))) int pthread_create(pthread_t *thread, con
 {
     int error = real_create()(thread, attributes, routine, argument);
     if (!error)
-        start_if_due();
+        start_if_due((const void *)routine);
     return error;
 }
 
 static void in_child(void)
 {
-    forget_sockets();
+    forget_parents_bridge();
     release_tree_in_child();
-    wanted = true;
+    pthread_setspecific(main_thread, &main_thread);
+    inherited |= !atomic_exchange(&wanted, true);
+}
+
+static bool opts_out(void)
+{
+    static const char *const yes[] = {"1", "y", "yes", "true", "on"};
+    const char *value = getenv("QPWATCH_DISABLE");
+    for (size_t i = 0; value && i < sizeof yes / sizeof *yes; i++)
+        if (strcasecmp(value, yes[i]) == 0)
+            return true;
+    return false;
 }
 
 __attribute__((constructor)) static void loaded(void)
 {
-    const char *disabled = getenv("QPWATCH_DISABLE");
-    if (!real_create() || (disabled && strcmp(disabled, "1") == 0))
+    if (!real_create() || !__register_atfork || opts_out() || pthread_key_create(&main_thread, outlive_no_thread) != 0)
         return;
-    wanted = pthread_atfork(hold_tree, release_tree, in_child) == 0;
-    start_if_due();
+    pthread_setspecific(main_thread, &main_thread);
+    wanted = __register_atfork(hold_tree, release_tree, in_child, NULL) == 0;
+    start_if_due(NULL);
 }
 
 __attribute__((destructor)) static void unloaded(void)

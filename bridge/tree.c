@@ -30,15 +30,25 @@ static struct ucs {
 } copies[MAX_COPIES];
 static int copy_count;
 
-static atomic_bool busy, closed;
-static atomic_int holders;
+static atomic_bool closed;
+/* Calls into UCX or the loader that are under way, and forks that want there to be none. */
+static atomic_int busy, holders;
 
 struct search {
     const char *stem;
     int skip;
     ElfW(Addr) base;
-    char *path; /* PATH_MAX bytes, or NULL */
+    char *path;       /* PATH_MAX bytes, or NULL */
+    const void *code; /* which the library must hold, or NULL */
 };
+
+static bool holds(const struct dl_phdr_info *library, const void *code)
+{
+    for (const ElfW(Phdr) *part = library->dlpi_phdr; part < library->dlpi_phdr + library->dlpi_phnum; part++)
+        if (part->p_type == PT_LOAD && (ElfW(Addr))code - library->dlpi_addr - part->p_vaddr < part->p_memsz)
+            return true;
+    return false;
+}
 
 /* Matches STEM.so.0, and STEM-1a2b3c.so.0 as wheels rename it. */
 static int match(struct dl_phdr_info *library, size_t size, void *argument)
@@ -50,7 +60,7 @@ static int match(struct dl_phdr_info *library, size_t size, void *argument)
     size_t length = strlen(search->stem);
     if (strncmp(name, search->stem, length) != 0 || (name[length] != '.' && name[length] != '-'))
         return 0;
-    if (strlen(library->dlpi_name) >= PATH_MAX || search->skip-- > 0)
+    if ((search->code && !holds(library, search->code)) || strlen(library->dlpi_name) >= PATH_MAX || search->skip-- > 0)
         return 0;
     search->base = library->dlpi_addr;
     if (search->path)
@@ -58,14 +68,40 @@ static int match(struct dl_phdr_info *library, size_t size, void *argument)
     return 1;
 }
 
+/* Each side raises its own count and then reads the other's, so they never both go ahead. */
+static bool enter(void)
+{
+    busy++;
+    if (!holders)
+        return true;
+    busy--;
+    return false;
+}
+
+/* A child that was forked during this would find the loader's list locked for good. During a fork
+ * it does not wait, as the caller may be one of the fork's own handlers. */
+static bool find(struct search search)
+{
+    if (!enter())
+        return false;
+    bool found = dl_iterate_phdr(match, &search);
+    busy--;
+    return found;
+}
+
 bool ucs_mapped(void)
 {
-    return dl_iterate_phdr(match, &(struct search){.stem = "libucs"});
+    return find((struct search){.stem = "libucs"});
+}
+
+bool is_in_ucs(const void *code)
+{
+    return find((struct search){.stem = "libucs", .code = code});
 }
 
 bool fuse_module_mapped(void)
 {
-    return dl_iterate_phdr(match, &(struct search){.stem = "libucs_fuse"});
+    return find((struct search){.stem = "libucs_fuse"});
 }
 
 static void adopt(const char *path, ElfW(Addr) base)
@@ -155,16 +191,13 @@ static void ask_copies(char operation, const char *path, struct answer *answer)
 void ask_tree(char operation, const char *path, struct answer *answer)
 {
     answer->head = (struct head){0};
-    /* Each side sets its own flag and then reads the other's, so they never both go ahead. */
-    for (busy = true; holders; busy = true) {
-        busy = false;
+    while (!enter())
         poll(NULL, 0, 1);
-    }
     if (closed)
         answer->head.error = ENOTCONN;
     else
         ask_copies(operation, path, answer);
-    busy = false;
+    busy--;
     if (answer->head.error)
         answer->head.length = 0;
 }
@@ -174,7 +207,7 @@ void ask_tree(char operation, const char *path, struct answer *answer)
 static void await_call(void)
 {
     int saved = errno;
-    for (int waited = 0; busy && waited < MAX_WAIT_MS; waited++)
+    for (int waited = 0; busy > 0 && waited < MAX_WAIT_MS; waited++)
         poll(NULL, 0, 1);
     errno = saved;
 }
@@ -194,7 +227,7 @@ void release_tree(void)
 void release_tree_in_child(void)
 {
     holders = 0;
-    busy = false;
+    busy = 0;
 }
 
 void close_tree(void)

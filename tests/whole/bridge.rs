@@ -142,5 +142,5 @@ fn the_task_prolog_adds_the_bridge_and_its_binds_once() {
         prolog(&[("APPTAINER_BIND", "/data"), ("APPTAINERENV_LD_PRELOAD", &library)]),
         format!("export LD_PRELOAD={library}\nexport APPTAINER_BIND=/data,{library}\n")
     );
-    assert_eq!(prolog(&[("QPWATCH_DISABLE", "1")]), "");
+    assert_eq!(["1", "True"].map(|value| prolog(&[("QPWATCH_DISABLE", value)])), ["", ""]);
 }

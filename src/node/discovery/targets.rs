@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use super::census::{Census, Entry};
+use super::inspect::Details;
 use super::mounts::Mounts;
 use super::parents::Parents;
 use super::trees::{Tree, mounted_trees, named_trees};
@@ -79,8 +80,7 @@ impl Matcher {
                     process: Some(entry),
                     ids,
                 });
-            // The bridge comes to life with UCX's first thread, before which there is no queue to miss.
-            } else if !(details.bridge_loaded && details.ucx == Some(true) && details.devices.is_empty()) {
+            } else if has_queues_to_miss(entry, details, census) {
                 targets.push(Target {
                     key: Key { pid, start: entry.stat.start, tree: "".into() },
                     facts: self.facts(pid, entry, Access::Nothing, search),
@@ -98,6 +98,7 @@ impl Matcher {
             *count += 1;
             targets.extend(Some(target).filter(|_| *count <= MOST_TREES_A_USER));
         }
+        share_aliases(&mut targets);
         targets.sort_by(|a, b| a.key.cmp(&b.key));
         targets.dedup_by(|a, b| a.key == b.key);
         for (uid, _) in per_user.into_iter().filter(|(_, count)| *count > MOST_TREES_A_USER) {
@@ -197,5 +198,25 @@ impl Matcher {
             }
             _ => None,
         }
+    }
+}
+
+/// For a process with no tree.
+fn has_queues_to_miss(entry: &Entry, details: &Details, census: &Census) -> bool {
+    // The bridge comes to life with UCX's first thread, before which there is no queue.
+    let early = details.bridge_loaded && details.ucx == Some(true) && details.devices.is_empty();
+    // A forked helper, such as a data loader's, holds its parent's libraries and devices, and uses neither.
+    let parent = census.entries.get(&Pid(entry.stat.parent)).and_then(|parent| parent.details.as_ref());
+    let inherits = |parent: &Details| (parent.ucx, &parent.devices) == (details.ucx, &details.devices);
+    !(early || entry.stat.is_fork() && parent.is_some_and(inherits))
+}
+
+/// A rank that lacks its array's variables is part of the same job.
+fn share_aliases(targets: &mut [Target]) {
+    let key = |owner: &Owner| (owner.uid, owner.job.clone());
+    let owners = targets.iter().map(|target| &target.facts.owner);
+    let aliases: BTreeMap<_, _> = owners.filter_map(|owner| Some((key(owner), owner.job_alias.clone()?))).collect();
+    for owner in targets.iter_mut().map(|target| &mut target.facts.owner).take_while(|_| !aliases.is_empty()) {
+        owner.job_alias = aliases.get(&key(owner)).cloned();
     }
 }

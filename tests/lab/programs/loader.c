@@ -98,6 +98,18 @@ static void await_line(void)
     }
 }
 
+/* As a data loader's worker is: a child with a thread of its own, and no use for UCX. */
+static void fork_helper(void)
+{
+    pid_t child = fork();
+    if (child == 0) {
+        run_thread();
+        await_line();
+        _exit(0);
+    }
+    check(waitpid(child, NULL, 0) == child);
+}
+
 static int is(const char *name) { return strcmp(step, name) == 0; }
 
 int main(int count, char **words)
@@ -106,6 +118,8 @@ int main(int count, char **words)
     while ((step = *++words)) {
         if (is("load"))
             load(*++words);
+        else if (is("map"))
+            check(dlopen(*++words, RTLD_NOW) != NULL);
         else if (is("worker"))
             make_worker();
         else if (is("churn"))
@@ -120,6 +134,10 @@ int main(int count, char **words)
             reuse_descriptors();
         else if (is("check-descriptors"))
             check_descriptors();
+        else if (is("end-main"))
+            pthread_exit(NULL);
+        else if (is("helper"))
+            fork_helper();
         else if (is("undumpable"))
             check(prctl(PR_SET_DUMPABLE, 0) == 0);
         else if (is("wait"))

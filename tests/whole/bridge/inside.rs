@@ -9,7 +9,7 @@ use rustix::process::Uid;
 use super::await_bridge;
 use crate::support::node::{USERS, isolated};
 use crate::support::ucx::{Loader, Ucx, User, has_bridge, private_tmp, threads};
-use crate::support::wait_for;
+use crate::support::{json, qpwatch, wait_for};
 
 fn name(pid: u32) -> String {
     format!("qpwatch.1/{}/{pid}", std::fs::read_link("/proc/self/ns/pid").unwrap().display())
@@ -144,8 +144,9 @@ fn forks_and_the_exit_go_well_while_it_is_read_without_pause() {
 fn a_child_of_fork_and_the_program_after_exec_get_a_bridge_of_their_own() {
     let user = User::new();
     let mut run = user.run();
-    run.args(user.loading(Ucx::Debian, "worker wait exec"))
-        .args(user.loading(Ucx::Conda, "thread wait detach worker thread wait"));
+    let conda = user.loading(Ucx::Conda, "worker wait");
+    run.args(user.loading(Ucx::Debian, "worker wait exec")).arg(&user.loader).arg("map").arg(&conda[2]);
+    run.args(["thread", "wait", "detach"]).args(&conda[1..]);
     let mut loader = Loader::start(&mut run);
     let parent = loader.pid;
     let mut before = Client::owner(parent);
@@ -153,12 +154,43 @@ fn a_child_of_fork_and_the_program_after_exec_get_a_bridge_of_their_own() {
 
     loader.advance();
     assert!(before.workers().is_err());
-    assert!(Client::owner(parent).ask("L/").unwrap().contains("ucp"));
+    assert!(Client::owner(parent).ask("L/").unwrap().contains("ucs"));
 
     loader.advance();
     assert_ne!(loader.pid, parent);
     assert_eq!(Client::owner(loader.pid).workers().unwrap().len(), 1);
     wait_for("the parent's socket to close", || (!has_socket(parent)).then_some(()));
+}
+
+#[test]
+fn a_forked_helper_is_not_taken_for_a_rank() {
+    isolated(|| {
+        let user = User::new();
+        let helper = start(&user, "worker helper");
+        await_bridge(helper.running.pid());
+        let (code, report) = json(qpwatch().args(["check", "-i", "1", "--json"]));
+        let pids: Vec<_> = report["processes"].as_array().unwrap().iter().map(|it| it["pid"].as_u64()).collect();
+        assert_eq!((code, pids), (0, vec![Some(helper.running.pid().into())]), "{report}");
+        assert!(!has_socket(helper.pid));
+    });
+}
+
+#[test]
+fn a_program_that_ends_its_main_thread_first_still_exits() {
+    let user = User::new();
+    let mut run = user.run();
+    run.arg(&user.loader).arg("map").arg(&user.loading(Ucx::Debian, "wait")[2]).args(["thread", "wait", "end-main"]);
+    let mut loader = Loader::start(&mut run);
+    Client::owner(loader.pid).ask("L/").unwrap();
+    assert!(loader.finish().success());
+}
+
+#[test]
+fn a_program_linked_with_musl_runs_without_a_bridge() {
+    let user = User::new();
+    let script = "echo 'int main(void) { return 42; }' | musl-gcc -x c -o program - && exec ./program";
+    let output = user.run().args(["sh", "-c", script]).output().unwrap();
+    assert_eq!((output.status.code(), &output.stderr[..]), (Some(42), &b""[..]), "{output:?}");
 }
 
 #[test]
