@@ -57,6 +57,10 @@ tests:
       - {series: 'qpwatch_job_processes{instance="n1",job_id="part",uid="1",visibility="observed"}', values: '4x19 3x20'}
       - {series: 'qpwatch_job_processes{instance="n1",job_id="part",uid="1",visibility="denied"}', values: '_x20 1x20'}
       - {series: 'qpwatch_job_processes{instance="n1",job_id="mute",uid="1",visibility="unresponsive"}', values: '1x40'}
+      - {series: 'qpwatch_job_state{instance="n1",job_id="mute",uid="1",state="suspended"}', values: '1x40'}
+      - {series: 'qpwatch_job_state{instance="n2",job_id="mute",uid="1",state="waiting"}', values: '1x40'}
+      - {series: 'qpwatch_job_processes{instance="n1",job_id="suspended",uid="1",visibility="unresponsive"}', values: '4x40'}
+      - {series: 'qpwatch_job_state{instance="n1",job_id="suspended",uid="1",state="suspended"}', values: '1x40'}
       - {series: 'qpwatch_job_processes{instance="n1",job_id="never",uid="1",visibility="no-vfs"}', values: '4x40'}
       - {series: 'qpwatch_job_processes{instance="n1",job_id="mixed",uid="1",visibility="observed"}', values: '4x40'}
       - {series: 'qpwatch_job_processes{instance="n1",job_id="mixed",uid="1",visibility="no-vfs"}', values: '1x40'}

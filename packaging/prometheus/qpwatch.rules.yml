@@ -27,6 +27,7 @@ groups:
           description: '`qpwatch job ID` names the ranks that differ from the others.'
 
       # More ranks are unseen, and fewer observed, than 15 minutes ago: ranks that ended or never published are no loss.
+      # Nor is a job that is suspended on all its nodes.
       - alert: QpwatchLostSightOfJob
         expr: |
           count by (cluster, job_id, uid) (
@@ -42,6 +43,9 @@ groups:
                 unless qpwatch_job_processes{visibility="observed"}
                   >= qpwatch_job_processes{visibility="observed"} offset 15m
             )
+          )
+          unless on (cluster, job_id, uid) (
+            qpwatch_job_state{state="suspended"} unless on (cluster, job_id, uid) qpwatch_job_state{state!="suspended"}
           )
         for: 5m
         labels:

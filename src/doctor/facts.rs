@@ -1,15 +1,19 @@
 //! What the doctor finds out. Files that may lie on a sick mount are looked at by children, under a deadline.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::time::Duration;
 
 use crate::config::Config;
 use crate::daemon::client;
 use crate::node::{activity, kernel_log, proc};
-use crate::report::{Report, Visibility};
+use crate::pipeline::Check;
+use crate::report::{Finding, Report, Visibility};
 use crate::sys::user::own_uid;
 use crate::units::Pid;
+use crate::watch::evidence::Evidence;
 
 /// Long enough to list the processes, and too short to judge a QP.
 const LOOK: Duration = Duration::from_millis(500);
@@ -24,8 +28,8 @@ pub struct Facts {
     pub config_error: Option<String>,
     pub report: Report,
     pub accepted: Vec<Visibility>,
-    /// `-p` directories that are not there.
-    pub missing_paths: Vec<PathBuf>,
+    /// What the search for processes could not see.
+    pub blind_spots: Vec<Finding>,
     /// Whether jobs start with the bridge loaded.
     pub bridged: bool,
     /// The processes that publish nothing although UCX's FUSE thread runs in them.
@@ -55,8 +59,14 @@ impl Facts {
     pub async fn gather(config: &Config, socket: Option<PathBuf>) -> anyhow::Result<Self> {
         let request = serde_json::json!({"op": "dump"});
         let daemon = tokio::task::spawn_blocking(move || client::ask::<Report>(socket.as_deref(), &request, PATIENCE));
-        let (report, programs) = tokio::join!(crate::pipeline::check(config, LOOK, None), programs());
-        let report = report?;
+        let (mut check, blind_spots) = (Check::start(config, LOOK, None)?, Rc::new(Cell::new(Vec::new())));
+        let searched = blind_spots.clone();
+        check.tap(move |_, evidence| {
+            if let Evidence::Searched(found) = evidence {
+                searched.set(found.clone());
+            }
+        });
+        let (report, programs) = tokio::join!(check.run(false, |_, _| {}), programs());
         let silent = report.processes.iter().filter(|process| process.visibility == Visibility::NoVfs);
         let scope = proc::read("/proc/sys/kernel/yama/ptrace_scope").ok();
         let mut facts = Self {
@@ -64,6 +74,7 @@ impl Facts {
             accepted: config.watch.accept.clone(),
             bridged: std::env::var("LD_PRELOAD").is_ok_and(|list| list.contains(crate::bridge::library::FILE_NAME)),
             willing: silent.map(|process| process.pid).filter(|pid| has_fuse_thread(*pid)).collect(),
+            blind_spots: blind_spots.take(),
             served: served_users(),
             programs,
             socket_pattern: std::env::var("UCX_VFS_SOCK_PATH").ok(),
@@ -76,8 +87,7 @@ impl Facts {
         };
         let mut wanted: Vec<PathBuf> = vec!["/dev/fuse".into(), MOUNT_DIR.into()];
         wanted.extend(facts.users().into_iter().map(|uid| facts.socket_home(uid)));
-        facts.files = access(&[&wanted[..], &config.watch.paths].concat()).await;
-        facts.missing_paths = config.watch.paths.iter().filter(|path| facts.lacks(path)).cloned().collect();
+        facts.files = access(&wanted).await;
         Ok(facts)
     }
 

@@ -2,7 +2,7 @@
 
 use super::{Check, Facts};
 use crate::report::text::{count, plain};
-use crate::report::{Process, Visibility};
+use crate::report::{Finding, Process, Visibility};
 
 pub const RUN: &str = "start the job as `qpwatch run -- COMMAND` (after srun or mpirun), which works with any UCX";
 
@@ -53,14 +53,9 @@ pub fn checks(facts: &Facts) -> Vec<Check> {
             _ => check,
         });
     }
-    if let Some(path) = facts.missing_paths.first() {
-        let detail = format!("{} does not exist", plain(&path.to_string_lossy()));
-        checks.push(Check::blind(
-            "paths",
-            detail,
-            "correct -p or [watch] paths, or leave them out to find every mount",
-        ));
-    }
+    let unsearched =
+        |spot: &Finding| Check::blind("search", plain(&spot.text), spot.remedy.clone().unwrap_or_default());
+    checks.extend(facts.blind_spots.iter().map(unsearched));
     checks
 }
 

@@ -3,7 +3,7 @@
 mod cost;
 mod jobs;
 mod listener;
-mod page;
+pub mod page;
 mod series;
 mod textfile;
 

@@ -1,5 +1,6 @@
 //! The privileged reader: searches the node, and runs the core's errands outside the VFS.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
@@ -11,11 +12,14 @@ use crate::node::ports::PortReader;
 use crate::node::{activity, kernel_log, netlink};
 use crate::sys::pool::{PATIENCE, Pool, lock};
 use crate::sys::thread_cpu_time;
-use crate::watch::evidence::Evidence;
+use crate::watch::evidence::{Evidence, ProcId};
 use crate::watch::order::{Cost, Order};
 
 /// A search that takes this long is stuck in the kernel. The scout then ends, and its parent reports that.
 const LONGEST_SEARCH: Duration = Duration::from_secs(15);
+
+/// A reading that takes this long waits for the memory lock of a process that is blocked while holding it.
+const LONGEST_ACTIVITY: Duration = Duration::from_secs(15);
 
 pub fn serve(mut wire: Wire) -> anyhow::Result<()> {
     let pool = Pool::default();
@@ -26,7 +30,7 @@ pub fn serve(mut wire: Wire) -> anyhow::Result<()> {
         move || search(&news, &searches, &searching, &outbox)
     })?;
     let mut ports: Option<(PathBuf, Arc<Mutex<PortReader>>)> = None;
-    let mut timeout = None;
+    let (awaited, mut timeout) = (Awaited::default(), None);
     loop {
         for request in wire.receive(timeout)? {
             let outbox = wire.outbox.clone();
@@ -48,10 +52,16 @@ pub fn serve(mut wire: Wire) -> anyhow::Result<()> {
                     searches.send(Some(search))?;
                 }
                 Request::Order(order) => {
-                    let ports = ports.as_ref().map(|ports| ports.1.clone());
+                    let (ports, awaited) = (ports.as_ref().map(|ports| ports.1.clone()), awaited.clone());
+                    let looked_at = if let Order::Activity(id, _) = order { Some(id) } else { None };
+                    if looked_at.is_some_and(|id| !awaited.begin(id)) {
+                        continue;
+                    }
                     pool.submit(move || {
                         let begun = thread_cpu_time();
-                        if let Some(evidence) = carry_out(order, ports) {
+                        let evidence = carry_out(order, ports);
+                        looked_at.inspect(|id| awaited.end(*id));
+                        if let Some(evidence) = evidence {
                             tell(&outbox, evidence, thread_cpu_time().saturating_sub(begun));
                         }
                     });
@@ -59,11 +69,38 @@ pub fn serve(mut wire: Wire) -> anyhow::Result<()> {
                 Request::Open(..) | Request::Close(_) => {}
             }
         }
+        for id in awaited.overdue(Instant::now()) {
+            tell(&wire.outbox, Evidence::Activity(id, activity::unanswered()), Duration::ZERO);
+        }
         anyhow::ensure!(
             lock(&searching).is_none_or(|since| since.elapsed() < LONGEST_SEARCH),
             "the search of the node hangs"
         );
         timeout = pool.tend().then_some(PATIENCE);
+    }
+}
+
+/// The activity readings under way, each with whether it is still owed an answer.
+#[derive(Clone, Default)]
+struct Awaited(Arc<Mutex<HashMap<ProcId, (Instant, bool)>>>);
+
+impl Awaited {
+    /// False while an earlier reading hangs, which a second one would do too.
+    fn begin(&self, id: ProcId) -> bool {
+        let mut all = lock(&self.0);
+        let is_first = !all.contains_key(&id);
+        all.entry(id).or_insert((Instant::now(), true)).1 = true;
+        is_first
+    }
+
+    fn end(&self, id: ProcId) {
+        lock(&self.0).remove(&id);
+    }
+
+    fn overdue(&self, now: Instant) -> Vec<ProcId> {
+        let mut all = lock(&self.0);
+        let late = all.iter_mut().filter(|(_, (begun, _))| now - *begun >= LONGEST_ACTIVITY);
+        late.filter_map(|(id, (_, owed))| std::mem::take(owed).then_some(*id)).collect()
     }
 }
 
@@ -79,11 +116,12 @@ fn carry_out(order: Order, ports: Option<Arc<Mutex<PortReader>>>) -> Option<Evid
     Some(match order {
         Order::Activity(id, pid) => Evidence::Activity(id, activity::observe(pid)),
         Order::Ports => Evidence::Ports(lock(&*ports?).read()),
-        Order::DeviceQps(device) => {
-            Evidence::DeviceQps(device.clone(), netlink::device_qps(&device).unwrap_or_default())
-        }
+        Order::DeviceQps(device) => match netlink::device_qps(&device) {
+            Ok(qps) => Evidence::DeviceQps(device, qps),
+            Err(_) => Evidence::KernelSilent(device),
+        },
         Order::KernelQp(id, device, number) => {
-            Evidence::KernelQp(id, device.clone(), number, netlink::one_qp(&device, number).ok().flatten())
+            Evidence::KernelQp(id, device.clone(), number, netlink::one_qp(&device, number).ok()?)
         }
         Order::Look(..) => return None,
     })
@@ -114,5 +152,20 @@ fn search(
                 discovery.configure(search);
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reading_that_hangs_is_answered_once_for_each_order_and_holds_one_thread() {
+        let (awaited, id, late) = (Awaited::default(), ProcId(1), Instant::now() + 2 * LONGEST_ACTIVITY);
+        assert!(awaited.begin(id) && awaited.overdue(Instant::now()).is_empty());
+        assert_eq!((awaited.overdue(late), awaited.overdue(late)), (vec![id], vec![]));
+        assert_eq!((awaited.begin(id), awaited.overdue(late)), (false, vec![id]));
+        awaited.end(id);
+        assert!(awaited.begin(id));
     }
 }

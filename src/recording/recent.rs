@@ -11,6 +11,7 @@ use crate::watch::evidence::{Evidence, Look, ProcId};
 /// Kept beyond `stuck_after`: a sweep's period, and the wait for a process's activity.
 const LEAD: Duration = Duration::from_secs(12);
 const MOST_ENTRIES: usize = 512;
+const MOST_FAILED: usize = 128;
 /// Samples kept for each of a process's queues. Beyond it, sweeps in the middle are thinned out.
 const SAMPLES_A_QUEUE: usize = 4;
 const LEAST_SAMPLES: usize = 4096;
@@ -62,15 +63,21 @@ impl Recent {
                     self.node.pop_front();
                 }
             }
-            // The kernel's answers on other users' QPs are no part of one process's story.
-            Evidence::DeviceQps(..) | Evidence::Searched(_) | Evidence::AdapterFault(_) | Evidence::Tick => {}
+            // Of a whole device's QPs, a process's story needs only its own that have failed.
+            Evidence::DeviceQps(device, qps) => {
+                for (pid, qp) in qps.iter().filter(|(_, qp)| qp.state == "ERR").take(MOST_FAILED) {
+                    if let Some((&id, _)) = self.processes.iter().find(|(_, track)| track.is_of(*pid)) {
+                        self.keep(now, Evidence::KernelQp(id, device.clone(), qp.qp_num, Some(qp.clone())), rules);
+                    }
+                }
+            }
+            Evidence::KernelSilent(_) | Evidence::Searched(_) | Evidence::AdapterFault(_) | Evidence::Tick => {}
         }
     }
 
     /// All that is kept of one process, and of the ports, in the order in which it came.
     pub fn story(&self, pid: Pid, now: Time) -> Vec<(Time, Arc<Evidence>)> {
-        let is_meant = |track: &&Track| matches!(track.facts.as_ref().map(|facts| &*facts.2), Some(Evidence::Found(_, facts)) if facts.pid == pid);
-        let tracks = || self.processes.values().filter(is_meant);
+        let tracks = || self.processes.values().filter(|track| track.is_of(pid));
         let mut entries: Vec<_> =
             tracks().flat_map(|track| track.listing.iter().chain(&track.entries)).chain(&self.node).collect();
         entries.sort_by_key(|entry| entry.0);
@@ -85,6 +92,10 @@ impl Recent {
 }
 
 impl Track {
+    fn is_of(&self, pid: Pid) -> bool {
+        matches!(self.facts.as_ref().map(|facts| &*facts.2), Some(Evidence::Found(_, facts)) if facts.pid == pid)
+    }
+
     fn push(&mut self, entry: Entry) {
         if let Evidence::Look(_, Look { listing: Some(listing), .. }) = &*entry.2 {
             self.queues = listing.iter().map(|iface| iface.queues.len()).sum();

@@ -61,6 +61,14 @@ impl Default for Errands {
     }
 }
 
+impl Errands {
+    /// The list that failed may be the dearest of all to ask for.
+    pub fn back_off(&mut self, device: &str, now: Time) {
+        let dump = self.devices.entry(device.to_owned()).or_default();
+        (dump.busy, dump.answered) = (false, Some(now + 5 * KERNEL_AT_REST));
+    }
+}
+
 impl Watch {
     /// Adds the errands that are due, and says when the ports next will be.
     /// `spare` is the part of the budget, in cores, that sampling leaves unused.

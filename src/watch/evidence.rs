@@ -31,6 +31,8 @@ pub enum Evidence {
     KernelQp(ProcId, String, QpNum, Option<KernelQp>),
     /// Time has passed.
     Tick,
+    /// The kernel gave no list of this device's QPs.
+    KernelSilent(String),
 }
 
 /// What `/proc` and the mount table say of a process.

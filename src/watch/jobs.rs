@@ -6,13 +6,18 @@ use std::time::Duration;
 use super::Context;
 use super::evidence::{Access, ProcId};
 use super::process::Process;
+use super::readings::PortReading;
 use crate::report::{self, Activity, EventKind, JobState, Owner, Visibility};
 use crate::units::{Span, Time, seconds};
 
 /// Packets a second that a port carries for others, such as IPoIB and file systems, while a job hangs.
 const BACKGROUND: f64 = 1000.0;
-/// The same where the port is all that shows the job's traffic, and nearly any packet must count.
+/// Where the port is all that shows the job's traffic, more than this may be a slow exchange of its own.
 const BACKGROUND_WHEN_BLIND: f64 = 2.0;
+
+/// Reasons for a job's state to be unknown.
+pub const OPTED_OUT: &str = "a rank has opted out";
+pub const NOT_TAKEN_YET: &str = "its ranks' activity has not been taken yet";
 
 #[derive(Default)]
 pub struct Jobs {
@@ -60,7 +65,11 @@ pub struct Silence {
 
 /// What a job's ports say of its traffic.
 enum PortWord {
-    Traffic(Time),
+    /// `alone`: nothing else could show it.
+    Traffic {
+        read: Time,
+        alone: bool,
+    },
     Silence,
     Unclear(&'static str),
 }
@@ -78,7 +87,13 @@ impl Jobs {
         owner.job.is_some() && self.jobs.get(owner).is_some_and(|job| job.state == JobState::Suspended && job.ranks > 1)
     }
 
-    pub fn take_packets(&mut self, device: &str, context: &Context) {
+    /// A device that has left, or no longer answers, says nothing of any job.
+    pub fn take_ports(&mut self, readings: &[PortReading], context: &Context) {
+        readings.iter().for_each(|reading| self.take_packets(&reading.device, context));
+        self.flows.retain(|_, flow| flow.read == context.now);
+    }
+
+    fn take_packets(&mut self, device: &str, context: &Context) {
         let Some(packets) = context.ports.packets(device) else { return };
         let before = self.flows.get(device);
         if before.is_some_and(|before| before.read == context.now) {
@@ -128,15 +143,14 @@ impl Jobs {
         let blind = ranks.iter().any(|rank| rank.hides_traffic());
         // Every queue may send a keepalive every 20 s, and have it acknowledged; so may its peer.
         let keepalives = ranks.iter().map(|rank| rank.queues.len()).sum::<usize>() as f64 / 4.0;
-        let background = keepalives + if blind { BACKGROUND_WHEN_BLIND } else { BACKGROUND };
         let mut word = PortWord::Silence;
         for device in ranks.iter().flat_map(|rank| rank.devices()) {
-            match self.flows.get(device).and_then(|flow| Some((flow.read, flow.rate? > background))) {
-                Some((read, true)) if holders.get(device).is_some_and(Option::is_some) => {
-                    return PortWord::Traffic(read);
+            match self.flows.get(device).and_then(|flow| Some((flow.read, flow.rate? - keepalives))) {
+                Some((read, rate)) if rate > BACKGROUND && holders.get(device).is_some_and(Option::is_some) => {
+                    return PortWord::Traffic { read, alone: blind };
                 }
-                Some((_, true)) if blind => {
-                    word = PortWord::Unclear("only its port shows its traffic, and another job uses that port too")
+                Some((_, rate)) if blind && rate > BACKGROUND_WHEN_BLIND => {
+                    word = PortWord::Unclear("only its port shows its traffic, and others may use that port too")
                 }
                 None if blind => word = PortWord::Unclear("no queue, kernel QP or port counter shows its traffic"),
                 _ => {}
@@ -166,7 +180,11 @@ impl Job {
     fn review(&mut self, ranks: &[&Process], ports: PortWord, context: &Context) {
         let now = context.now;
         self.ranks = ranks.len();
-        let by_port = if let PortWord::Traffic(time) = ports { Some(time) } else { None };
+        // A file system's burst must not make a job that only shares memory pass for one that has communicated.
+        let by_port = match ports {
+            PortWord::Traffic { read, alone } if alone || self.traffic.is_some() => Some(read),
+            _ => None,
+        };
         let traffic = ranks.iter().map(|rank| rank.traffic).max().flatten().max(by_port);
         if traffic > self.traffic {
             let pause = traffic.zip(self.traffic).map_or(Duration::ZERO, |(now, before)| now - before);
@@ -195,10 +213,10 @@ impl Job {
             PortWord::Unclear(why) => (JobState::Unknown, Some(why)),
             _ if ranks.iter().any(works) => (JobState::Working, None),
             _ if ranks.iter().any(|rank| matches!(rank.facts.access, Access::OptedOut(_))) => {
-                (JobState::Unknown, Some("a rank has opted out"))
+                (JobState::Unknown, Some(OPTED_OUT))
             }
             _ if unread && self.state == JobState::Communicating => (JobState::Communicating, None),
-            _ if unread => (JobState::Unknown, Some("its ranks' activity has not been taken yet")),
+            _ if unread => (JobState::Unknown, Some(NOT_TAKEN_YET)),
             _ if ranks.iter().any(|rank| rank.present_activity() == Some(Activity::Unknown)) => {
                 (JobState::Unknown, Some("a rank's activity cannot be had; `qpwatch doctor` says why"))
             }

@@ -68,6 +68,15 @@ impl KernelView {
         self.shown.values_mut().flat_map(BTreeMap::values_mut)
     }
 
+    /// What was last shown stands, but no longer tells of traffic or its absence.
+    pub fn lose_track(&mut self, device: &str) {
+        self.shown
+            .get_mut(device)
+            .into_iter()
+            .flat_map(BTreeMap::values_mut)
+            .for_each(|shown| shown.seen_before = None);
+    }
+
     /// When all the QPs were last compared with an earlier answer.
     pub fn compared(&self) -> Option<Time> {
         self.all()
@@ -175,8 +184,12 @@ impl Process {
                 .shown(queue)
                 .is_some_and(|shown| shown.qp.device == device && shown.seen_before > Some(stall.since));
             // Retries of a stuck QP can reach further than any answer so far, so only its counters clear it.
-            if within_stall && stall.told != Told::Stuck && queue.number.is_some_and(|number| moved.contains(&number)) {
-                self.queues[at].acquit(context.now);
+            if within_stall
+                && stall.told != Told::Stuck
+                && queue.number.is_some_and(|number| moved.contains(&number))
+                && let Some(stall) = self.queues[at].acquit(context.now).filter(|stall| stall.told != Told::Nothing)
+            {
+                context.tell_of_queue(EventKind::Recovered, self, &self.queues[at], &stall);
             }
         }
         self.stalled.retain(|&at| self.queues[at as usize].stall.is_some());
@@ -190,11 +203,12 @@ impl Process {
         if !self.kernel.all().any(overdue) {
             return;
         }
-        let stalled: HashSet<_> = self.stalls().filter_map(|(queue, _)| queue.number).collect();
+        let stalled: HashSet<_> =
+            self.stalls().filter_map(|(queue, _)| self.iface_of(queue).device.clone().zip(queue.number)).collect();
         let due: Vec<_> = self
             .kernel
             .all_mut()
-            .filter(|shown| overdue(shown) && !stalled.contains(&shown.qp.qp_num))
+            .filter(|shown| overdue(shown) && !stalled.contains(&(shown.qp.device.clone(), shown.qp.qp_num)))
             .map(|shown| {
                 shown.error_told = true;
                 shown.qp.clone()

@@ -147,6 +147,10 @@ impl Watch {
                 self.with(*id, |process, context| process.take_kernel_qp(device, *number, qp.as_ref(), context))
             }
             Evidence::DeviceQps(device, qps) => self.take_device_qps(device, qps),
+            Evidence::KernelSilent(device) => {
+                self.errands.back_off(device, self.context.now);
+                self.processes.values_mut().for_each(|process| process.kernel.lose_track(device));
+            }
             Evidence::Ports(readings) => self.take_ports(readings),
             Evidence::AdapterFault(fault) => self.tell_of_device(
                 EventKind::AdapterFault,
@@ -251,7 +255,7 @@ impl Watch {
         let context = &mut self.context;
         (self.errands.ports_busy, self.errands.ports_read) = (false, Some(context.now));
         let changes = context.ports.observe(context.now, readings, &context.rules.ports);
-        readings.iter().for_each(|reading| self.jobs.take_packets(&reading.device, context));
+        self.jobs.take_ports(readings, context);
         for change in changes {
             self.tell_of_device(change.kind, Some(change.device), Some(change.port), change.message);
         }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use super::Watch;
 use super::describe::Tally;
 use super::evidence::ProcId;
+use super::jobs::{NOT_TAKEN_YET, OPTED_OUT};
 use crate::report::text::count;
 use crate::report::{self, Finding, Qp, QpState, Report, SCHEMA, Scope, Status, Visibility};
 use crate::units::{Span, Time};
@@ -32,7 +33,10 @@ impl Watch {
         for process in self.processes.values().filter(|process| scope.covers(&process.facts.owner)) {
             let tally = process.tally();
             total += tally;
-            in_error += process.kernel.all().filter(|shown| shown.error_told).count() as u64;
+            // A job that has gone on without the QP no longer waits for it.
+            if self.jobs.silence(&process.facts.owner, now).is_some() {
+                in_error += process.kernel.all().filter(|shown| shown.error_told).count() as u64;
+            }
             unread += u64::from(process.is_observed() && process.is_unread());
             report.processes.push(process.summarize(&tally, now));
         }
@@ -54,6 +58,7 @@ impl Watch {
                 "`qpwatch job ID` looks at all its nodes",
             )
         }));
+        findings.extend(report.jobs.iter().filter_map(|job| self.undecided_job(job, scope)));
         findings.extend(self.visibility_findings(&report.processes));
         match &self.blind_spots {
             Some(blind_spots) => findings.extend(blind_spots.iter().filter(|_| scope.uid.is_none()).cloned()),
@@ -81,6 +86,15 @@ impl Watch {
         }
         findings.into_iter().for_each(|finding| report.add(finding));
         report
+    }
+
+    /// Someone who asks about one job asks whether it hangs, so to them its unknown state is no `ok`.
+    fn undecided_job(&self, job: &report::Job, scope: &Scope) -> Option<Finding> {
+        let asked = scope.job.is_some();
+        let passing = |reason| reason == NOT_TAKEN_YET && !(asked && self.context.is_check());
+        let reason = job.reason.as_deref().filter(|reason| *reason != OPTED_OUT && !passing(*reason))?;
+        let text = format!("whether job {} hangs is unknown: {reason}", job.owner.name()?);
+        Some(Finding::new(if asked { Status::Unknown } else { Status::Ok }, true, text, ""))
     }
 
     fn visibility_findings(&self, processes: &[report::Process]) -> Vec<Finding> {

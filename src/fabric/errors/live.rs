@@ -12,7 +12,7 @@ use crate::fabric::input::Input;
 use crate::fabric::topology::Topology;
 use crate::fabric::verdict::Verdict;
 use crate::report::Status;
-use crate::sys::{self, command::Output};
+use crate::sys::command::{self, CannotRun, Output};
 
 /// The fabric as discovery finds it now.
 pub struct Present {
@@ -27,9 +27,18 @@ pub fn scan(options: &Options, verdict: &mut Verdict) -> Result<(Scan, Option<Pr
     flags.extend(options.clear_errors.then_some("--clear-errors"));
     flags.extend(options.flags.iter().map(String::as_str));
     // Line buffering, or a run that is killed takes its last 4 KiB with it.
-    let output = run(options, &["stdbuf", "-oL", "ibqueryerrors"], &flags, deadline)
-        .or_else(|_| run(options, &["ibqueryerrors"], &flags, deadline))
-        .context("infiniband-diags is needed, or saved output with --from")?;
+    let output =
+        run(options, &["stdbuf", "-oL", "ibqueryerrors"], &flags, deadline)
+            .or_else(|error| {
+                if error.is::<CannotRun>() { run(options, &["ibqueryerrors"], &flags, deadline) } else { Err(error) }
+            })
+            .map_err(|error| {
+                if error.is::<CannotRun>() {
+                    error.context("infiniband-diags is needed, or saved output with --from")
+                } else {
+                    error
+                }
+            })?;
     match output.status {
         None => {
             let text = format!("ibqueryerrors was stopped at its deadline of {}", options.timeout);
@@ -49,7 +58,8 @@ pub fn scan(options: &Options, verdict: &mut Verdict) -> Result<(Scan, Option<Pr
     let scan = Scan::read(Input::new("the output of ibqueryerrors", &output.stdout[..]), Some(stderr))?;
     let present = discover(options, deadline).map_err(|error| {
         verdict.add(
-            Status::Ok,
+            // Lost links show only against the cables as they are now.
+            if options.topology.is_some() { Status::Unknown } else { Status::Ok },
             format!("only down ports with errors are listed, as ibnetdiscover failed: {error:#}"),
             "",
         );
@@ -83,5 +93,5 @@ fn run(options: &Options, program: &[&str], flags: &[&str], deadline: Instant) -
         };
     }
     let left = deadline.saturating_duration_since(Instant::now());
-    sys::block_on(sys::command::run(&mut command, b"", left, (LIMIT_MIB << 20) as usize - 1))
+    command::until_interrupted(command::run(&mut command, b"", left, (LIMIT_MIB << 20) as usize - 1))
 }

@@ -74,7 +74,7 @@ pub fn check(options: &Options) -> Report {
     report.verdict.attempt(outcome);
     // Also after a failure, or the last good file would go on saying that all is well.
     if let Some(path) = &options.textfile {
-        let written = metrics::text(&report).and_then(|text| crate::sys::file::replace(path, text.as_bytes(), 0o644));
+        let written = crate::sys::file::replace(path, metrics::text(&report).as_bytes(), 0o644);
         report.verdict.attempt(written);
     }
     report
@@ -96,8 +96,9 @@ fn fill(report: &mut Report, options: &Options) -> Result<()> {
         rename(&mut scan, &names, &maps);
     }
 
-    let narrowed = options.flags.iter().any(|flag| ["--switch", "--ca", "--router"].contains(&flag.as_str()));
-    report.covers = options.covers.or((options.from.is_none() && !narrowed).then_some(Covers::All)).or(scan.covers());
+    // Many flags narrow a scan, and they can be abbreviated, so with any of them only its summary tells.
+    let whole = options.from.is_none() && options.flags.is_empty();
+    report.covers = options.covers.or(whole.then_some(Covers::All)).or(scan.covers());
     judge::blind_spots(&scan, report.covers, verdict);
     if scan.complete() && options.clear_errors {
         verdict.add(Status::Ok, "the error counters were reset after they were read", "");

@@ -197,6 +197,13 @@ impl Scan {
         Some(match ports as f64 / nodes as f64 {
             ..1.5 if !switches => Covers::Adapters,
             each @ 8.0.. if !adapters && (each >= 20.0 || ports.is_multiple_of(nodes)) => Covers::Switches,
+            _ if nodes == 1 => {
+                if adapters {
+                    Covers::Adapters
+                } else {
+                    Covers::Switches
+                }
+            }
             _ => Covers::All,
         })
     }

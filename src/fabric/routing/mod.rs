@@ -63,7 +63,7 @@ pub fn check(options: &Options) -> Report {
 impl Report {
     fn check_dumps(&mut self, options: &Options, log: Option<&Log>) -> Result<()> {
         let mut topology = Topology::read(Input::open(&options.topology()?)?)?;
-        topology.rename(&Names::open(options.node_name_map.as_deref())?);
+        topology.rename(&self.verdict.attempt(Names::open(options.node_name_map.as_deref())).unwrap_or_default());
         let mut routes = Routes::new(&topology)?;
         let tables = options.tables()?;
         tables::read(Input::open(&tables)?, &mut routes)?;

@@ -44,6 +44,11 @@ pub fn observe(pid: Pid) -> ActivityReading {
     })
 }
 
+/// Stands in for a reading that does not come back.
+pub fn unanswered() -> ActivityReading {
+    ActivityReading { activity: Activity::Blocked, ..unknown("its files in /proc do not answer".into()) }
+}
+
 fn watch(pid: Pid) -> std::io::Result<ActivityReading> {
     let mut survey = Survey::new(pid)?;
     let mut memory = Memory::recall(pid, survey.threads.first().ok_or(ErrorKind::NotFound)?.task)?;

@@ -64,8 +64,8 @@ pub struct History {
     /// Kept apart from `last`, so that growth is not lost when a counter is unreadable for a while.
     totals: BTreeMap<String, u64>,
     best: Speed,
-    falls_seen: u64,
-    drops_counted: u64,
+    /// Drops that only the state, or only the counter, has shown so far.
+    unmatched: (u64, u64),
     errors: Recent,
     drops: Recent,
 }
@@ -99,9 +99,14 @@ impl History {
         self.errors.add(now, point.of(Role::Physical) - before.of(Role::Physical), settings);
 
         // The state and the counter can tell of one drop in different readings, so they are not added up.
-        self.falls_seen += u64::from(self.up == Some(true) && reading.is_up() == Some(false));
-        let drops = self.falls_seen.max(point.of(Role::Drops)) - self.drops_counted;
-        self.drops_counted += drops;
+        let (down, was_down) = (reading.is_up() == Some(false), self.up == Some(false));
+        let counted = point.of(Role::Drops) - before.of(Role::Drops);
+        let falls = self.unmatched.0 + u64::from(down && self.up == Some(true));
+        let counts = self.unmatched.1.saturating_add(counted);
+        let drops = falls.max(counts) - self.unmatched.0.max(self.unmatched.1);
+        let matched = falls.min(counts);
+        // What the other has not matched by the next reading, or by the link's return, it never will.
+        self.unmatched = (if down || was_down { (falls - matched).min(1) } else { 0 }, (counts - matched).min(counted));
         self.drops.add(now, drops, settings);
 
         if reading.is_up() == Some(true) {

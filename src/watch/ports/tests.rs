@@ -163,6 +163,17 @@ fn a_device_that_vanishes_is_down_until_it_is_forgotten() {
 }
 
 #[test]
+fn falls_that_the_counter_never_counted_hide_no_later_drops() {
+    let mut node = Node::default();
+    for state in ["active", "init", "active", "init", "active", "init", "active", "active"] {
+        node.sees(&[port(1, state, &[("link_downed", 0)])]);
+    }
+    node.wait(3600);
+    (0..4).for_each(|drops| _ = node.sees(&[up(&[("link_downed", drops)])]));
+    assert_eq!(node.findings(), ["warning: port mlx5_0:1 flaps: 3 drops within 10 min"]);
+}
+
+#[test]
 fn each_drop_counts_once_whether_the_state_or_the_counter_shows_it() {
     let mut node = Node::default();
     let readings = [("active", 7), ("down", 7), ("active", 8), ("active", 9), ("active", 10), ("active", 11)];

@@ -4,10 +4,11 @@ use fake_vfs::{SendQueue, Transport};
 
 use super::rig::{Rig, kernel_qp, port};
 use crate::report::EventKind::{self, QpError, Quiet, Resumed};
-use crate::report::{Activity, JobState, Status};
+use crate::report::{Activity, JobState, Scope, Status};
 use crate::units::{Pid, Span};
 use crate::watch::Settings;
 use crate::watch::evidence::{Access, Evidence, Facts, ProcId};
+use crate::watch::order::Order;
 
 fn settings() -> Settings {
     Settings { quiet_after: Span::secs(60), gpu_quiet_after: Span::secs(200), ..Settings::default() }
@@ -125,19 +126,67 @@ fn without_ucx_the_kernels_sequence_numbers_show_traffic_and_errors() {
     rig.kernel[0].state = "ERR".into();
     rig.run(60.0);
     assert_eq!(rig.kinds(), [Quiet, QpError]);
+    rig.kernel.push(kernel_qp(10, "RTS", 0));
+    rig.run_with(30.0, |rig| rig.kernel[1].sq_psn = Some(rig.now.0 as u32));
+    assert_eq!(rig.report().status, Status::Ok);
 }
 
 #[test]
 fn a_port_speaks_for_a_job_only_while_no_other_uses_it() {
-    let busy = |rig: &mut Rig| rig.ports = port("active", &[("port_xmit_packets", rig.now.0), ("port_rcv_packets", 1)]);
     let mut rig = without_ucx();
-    rig.run_with(100.0, busy);
+    rig.run_with(100.0, sending(2000));
     assert_eq!(state(&rig), JobState::Communicating);
     let mut other = Facts { pid: Pid(43), ..rig.facts.clone() };
     other.owner.uid += 1;
     rig.tell(Evidence::Found(ProcId(2), other));
-    rig.run_with(200.0, busy);
+    rig.run_with(200.0, sending(2000));
     assert_eq!((rig.kinds(), state(&rig)), (vec![], JobState::Unknown));
     rig.run(80.0);
     assert_eq!((rig.kinds(), rig.events[0].uid), (vec![Quiet], Some(1001)));
+}
+
+fn sending(packets_a_second: u64) -> impl Fn(&mut Rig) {
+    move |rig| {
+        rig.ports =
+            port("active", &[("port_xmit_packets", rig.now.0 * packets_a_second / 1000 + 1), ("port_rcv_packets", 1)])
+    }
+}
+
+#[test]
+fn a_trickle_on_its_port_leaves_a_job_unknown_and_the_report_incomplete() {
+    let mut rig = without_ucx();
+    rig.run_with(30.0, sending(50));
+    let asked = rig.watch.report(rig.now, &Scope { uid: None, job: Some("9912".into()) }, false);
+    assert_eq!((state(&rig), rig.report().status, asked.status), (JobState::Unknown, Status::Ok, Status::Unknown));
+    rig.run(200.0);
+    assert_eq!(rig.kinds(), []);
+}
+
+#[test]
+fn a_burst_on_its_port_does_not_make_a_job_with_idle_queues_one_that_has_communicated() {
+    let mut rig = Rig::with(settings()).real();
+    rig.world().add(1, SendQueue::new(Transport::RcMlx5, 0));
+    rig.run_with(30.0, sending(50_000));
+    rig.run(200.0);
+    assert_eq!(rig.kinds(), []);
+}
+
+#[test]
+fn an_adapter_that_falls_silent_does_not_keep_its_job_communicating() {
+    let mut rig = job(settings(), Transport::RcMlx5);
+    rig.run_with(20.0, sending(50_000));
+    rig.ports[0].silent = true;
+    rig.run(100.0);
+    assert_eq!(job_events(&rig), [Quiet]);
+}
+
+#[test]
+fn a_kernel_that_fails_to_answer_is_left_alone_and_shows_no_silence() {
+    let mut rig = without_ucx();
+    rig.run_with(100.0, |rig| rig.kernel = vec![kernel_qp(9, "RTS", rig.now.0 as u32)]);
+    rig.tell(Evidence::KernelSilent("mlx5_0".into()));
+    rig.orders.clear();
+    rig.run(200.0);
+    assert_eq!((rig.kinds(), state(&rig)), (vec![], JobState::Unknown));
+    assert!(!rig.orders.iter().any(|order| matches!(order, Order::DeviceQps(_))));
 }
