@@ -37,6 +37,9 @@ struct Args {
     /// How long CPU time is averaged over
     #[arg(long, default_value = "60s", value_parser = humantime::parse_duration)]
     window: Duration,
+    /// The daemon's `cpu_budget` in the rows that read memory, to see what a larger one buys
+    #[arg(long, value_name = "PERCENT", default_value = "1")]
+    cpu_budget: f64,
     /// How long the soak lasts
     #[arg(long, default_value = "15m", value_parser = humantime::parse_duration)]
     soak_for: Duration,
@@ -56,7 +59,7 @@ struct Bench {
 impl Bench {
     fn rig(&mut self, shape: Shape) -> &mut Rig {
         self.rig.take_if(|rig| rig.shape != shape);
-        self.rig.get_or_insert_with(|| Rig::start(shape))
+        self.rig.get_or_insert_with(|| Rig::start(shape, self.args.cpu_budget))
     }
 
     /// Prints a figure that has no target.

@@ -64,9 +64,9 @@ pub struct Rig {
 }
 
 impl Rig {
-    pub fn start(shape: Shape) -> Self {
+    pub fn start(shape: Shape, cpu_budget: f64) -> Self {
         if shape.method == Method::Direct {
-            return Self::tuned(shape, 1.0, "");
+            return Self::tuned(shape, 1.0, &format!("cpu_budget = {cpu_budget}"));
         }
         // At 1% of a core the first round through the files of a large node takes many minutes, so it is hurried.
         let rig = Self::tuned(shape, 1.0, HURRY);

@@ -43,16 +43,18 @@ pub struct Args {
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let (phase, worker) = (args.phase, args.worker);
-    let outcome = std::panic::catch_unwind(|| match &args.link_to {
+    let give_up = move |why: String| {
+        let message = format!("hook {phase} gave up, and lets the scheduler go on: {why}");
+        journal::note(true, "hook", None, &message, Duration::from_millis(300));
+        Ending::default()
+    };
+    std::panic::set_hook(Box::new(move |panic| std::process::exit(give_up(panic.to_string()).code.into())));
+    let outcome = match &args.link_to {
         Some(target) => hook::private_tmp::link(target).map(|()| Ending::default()),
         None if worker => work(args),
         None => crate::sys::block_on(guard::supervise()),
-    });
-    let ending = outcome.unwrap_or_else(|_| Err(anyhow::anyhow!("it crashed"))).unwrap_or_else(|error| {
-        let message = format!("hook {phase} gave up, and lets the scheduler go on: {error:#}");
-        journal::note(true, "hook", None, &message, Duration::from_millis(300));
-        Ending::default()
-    });
+    };
+    let ending = outcome.unwrap_or_else(|error| give_up(format!("{error:#}")));
     if worker {
         guard::tell(&Word::End(ending));
         return Ok(ExitCode::SUCCESS);

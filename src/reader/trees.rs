@@ -12,6 +12,7 @@ use super::wire::{Outbox, Wire};
 use crate::node::discovery::{Address, is_exiting};
 use crate::report::Source;
 use crate::sys::pool::{PATIENCE, Pool, lock};
+use crate::sys::thread_cpu_time;
 use crate::vfs::files::Files;
 use crate::vfs::session::{Session, trouble};
 use crate::vfs::tree::Tree;
@@ -38,6 +39,8 @@ struct Flight {
     began: Option<(Instant, Instant)>,
     told_silent: bool,
     queues: usize,
+    /// What the last answer cost to send, which the next one is charged with.
+    sending: Duration,
 }
 
 pub fn serve(mut wire: Wire) -> anyhow::Result<()> {
@@ -60,12 +63,14 @@ pub fn serve(mut wire: Wire) -> anyhow::Result<()> {
                     let Some(target) = targets.get(&id).cloned() else { continue };
                     let crowded = order.list
                         && targets.values().map(|target| lock(&target.flight).queues).sum::<usize>() > MOST_QUEUES;
-                    let outbox = wire.outbox.clone();
-                    pool.submit(move || target.look(id, &order, crowded, &outbox));
+                    let (outbox, others) = (wire.outbox.clone(), pool.clone());
+                    pool.submit(move || target.look(id, &order, crowded, &outbox, &others));
                 }
                 Request::Order(_) | Request::Search(_) => {}
             }
         }
+        // What was held for the sake of a look that has turned out slow.
+        wire.outbox.flush();
         let waiting = pool.tend();
         let in_flight = targets.iter().filter(|(id, target)| target.watch_over(**id, &wire.outbox)).count() > 0;
         timeout = (waiting || in_flight).then_some(if waiting { PATIENCE } else { 3 * PATIENCE });
@@ -76,11 +81,11 @@ pub fn serve(mut wire: Wire) -> anyhow::Result<()> {
 }
 
 impl Target {
-    fn look(&self, id: ProcId, order: &LookOrder, crowded: bool, outbox: &Outbox) {
+    fn look(&self, id: ProcId, order: &LookOrder, crowded: bool, outbox: &Outbox, others: &Pool) {
         lock(&self.flight).began = Some((Instant::now(), Instant::now()));
         let session = lock(&self.session).take().map_or_else(|| self.open(), Ok);
         let troubled = |trouble| (Look { trouble: Some(trouble), ..Look::default() }, Cost::default(), 0);
-        let (look, cost, queues) = match session {
+        let (look, mut cost, queues) = match session {
             Ok(_) if crowded => {
                 troubled(Trouble::Refused(format!("its user's trees are beyond the limit of {MOST_QUEUES} queues")))
             }
@@ -92,9 +97,13 @@ impl Target {
             Err(error) => troubled(trouble(&error)),
         };
         // Under the lock, so that word of its silence cannot follow its answer.
-        let mut flight = lock(&self.flight);
-        *flight = Flight { queues, ..Flight::default() };
-        outbox.send(&Reply::Evidence(Evidence::Look(id, look), cost));
+        let (mut flight, before) = (lock(&self.flight), thread_cpu_time());
+        cost.sweep += flight.sending;
+        outbox.hold(&Reply::Evidence(Evidence::Look(id, look), cost));
+        if !others.has_waiting_work() {
+            outbox.flush();
+        }
+        *flight = Flight { queues, sending: thread_cpu_time().saturating_sub(before), ..Flight::default() };
     }
 
     fn open(&self) -> io::Result<Session> {

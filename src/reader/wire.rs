@@ -14,21 +14,33 @@ use crate::sys::pool::lock;
 /// A reader with work in hand says something this often, which tells it from one that was stopped.
 pub const BEAT: Duration = Duration::from_millis(500);
 
+/// Less than a socket takes without blocking.
+const MOST_HELD: usize = 128 << 10;
+
 pub struct Wire {
     socket: UnixStream,
     received: Vec<u8>,
     pub outbox: Outbox,
 }
 
-/// The socket, and when it was last written to.
 #[derive(Clone)]
-pub struct Outbox(Arc<Mutex<(UnixStream, Instant)>>);
+pub struct Outbox(Arc<Mutex<Line>>);
+
+struct Line {
+    socket: UnixStream,
+    held: Vec<u8>,
+    written: Instant,
+}
 
 impl Wire {
     pub fn from_stdin() -> anyhow::Result<Self> {
         let socket = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
         anyhow::ensure!(socket.local_addr().is_ok(), "only qpwatch itself starts a reader");
-        let outbox = Outbox(Arc::new(Mutex::new((socket.try_clone()?, Instant::now()))));
+        let outbox = Outbox(Arc::new(Mutex::new(Line {
+            socket: socket.try_clone()?,
+            held: Vec::new(),
+            written: Instant::now(),
+        })));
         Ok(Self { socket, received: Vec::new(), outbox })
     }
 
@@ -48,19 +60,43 @@ impl Wire {
 
 impl Outbox {
     pub fn send(&self, reply: &Reply) {
-        let mut bytes = Vec::with_capacity(256);
-        let encoded = encode(reply, &mut bytes);
+        self.hold(reply);
+        self.flush();
+    }
+
+    /// Keeps a reply for the next `flush`. Waking the parent costs more than most replies do.
+    pub fn hold(&self, reply: &Reply) {
         let mut line = lock(&self.0);
-        if encoded.is_err() || line.0.write_all(&bytes).is_err() {
+        if encode(reply, &mut line.held).is_err() {
             std::process::exit(0);
         }
-        line.1 = Instant::now();
+        if line.held.len() >= MOST_HELD {
+            line.flush();
+        }
+    }
+
+    pub fn flush(&self) {
+        lock(&self.0).flush();
     }
 
     /// `since` is when the work in hand began.
     pub fn beat(&self, since: Instant) {
-        if lock(&self.0).1.max(since).elapsed() >= BEAT {
+        if lock(&self.0).written.max(since).elapsed() >= BEAT {
             self.send(&Reply::Beat);
         }
+    }
+}
+
+impl Line {
+    fn flush(&mut self) {
+        if self.held.is_empty() {
+            return;
+        }
+        if self.socket.write_all(&self.held).is_err() {
+            std::process::exit(0);
+        }
+        self.held.clear();
+        self.held.shrink_to(2 * MOST_HELD);
+        self.written = Instant::now();
     }
 }

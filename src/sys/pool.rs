@@ -33,6 +33,10 @@ impl Pool {
         lock(&self.0.0).queue.push_back((Instant::now(), Box::new(work)));
     }
 
+    pub fn has_waiting_work(&self) -> bool {
+        !lock(&self.0.0).queue.is_empty()
+    }
+
     /// Sees that submitted work gets a thread, and says whether any is still waiting for one.
     pub fn tend(&self) -> bool {
         let mut state = lock(&self.0.0);

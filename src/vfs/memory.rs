@@ -1,5 +1,6 @@
 //! Copying endpoints out of a process, which neither wakes it nor runs any of its code.
 
+use std::cell::RefCell;
 use std::io::IoSliceMut;
 use std::ops::Range;
 
@@ -11,7 +12,7 @@ use crate::units::Pid;
 
 /// The kernel's limit on the ranges of one call.
 const RANGES_A_CALL: usize = 1024;
-const BYTES_A_CALL: usize = 128 << 10;
+const BYTES_A_CALL: usize = 256 << 10;
 /// Copying this much between two endpoints costs less than a range of its own. No page fits in it.
 const BRIDGED_GAP: usize = 4000;
 const SMALLEST_PAGE: usize = 4096;
@@ -36,12 +37,24 @@ pub fn sweep(
     pid: Pid,
     endpoints: &[(usize, u64)],
     span: Range<usize>,
+    each: impl FnMut(usize, &[u8]),
+) -> Result<(), Errno> {
+    thread_local! {
+        static BYTES: RefCell<Vec<u8>> = RefCell::new(vec![0; BYTES_A_CALL + BRIDGED_GAP + 2 * WINDOW]);
+    }
+    BYTES.with_borrow_mut(|bytes| sweep_through(bytes, pid, endpoints, span, each))
+}
+
+fn sweep_through(
+    bytes: &mut [u8],
+    pid: Pid,
+    endpoints: &[(usize, u64)],
+    span: Range<usize>,
     mut each: impl FnMut(usize, &[u8]),
 ) -> Result<(), Errno> {
     let length = span.len();
     let most = endpoints.len().min(RANGES_A_CALL);
-    let (mut ranges, mut places, mut bytes) =
-        (Vec::<RemoteIoVec>::with_capacity(most), Vec::with_capacity(most), Vec::new());
+    let (mut ranges, mut places) = (Vec::<RemoteIoVec>::with_capacity(most), Vec::with_capacity(most));
     let mut rest = endpoints;
     while !rest.is_empty() {
         ranges.clear();
@@ -63,8 +76,7 @@ pub fn sweep(
             }
             places.push(total - length);
         }
-        bytes.resize(total, 0);
-        let copied = match copy(pid, &ranges, &mut bytes) {
+        let copied = match copy(pid, &ranges, &mut bytes[..total]) {
             Err(Errno::EFAULT) => 0,
             copied => copied?,
         };

@@ -42,11 +42,13 @@ pub enum Extent {
     Whole,
 }
 
-/// The CPU time that a look took its reader.
+/// The CPU time that a look took.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Cost {
     pub listing: Duration,
-    /// Reading memory, and seeing that the tree still answers.
+    /// Reading memory, seeing that the tree still answers, and passing the answer on.
     pub sweep: Duration,
     pub files: Duration,
+    /// The queues that `files` went into.
+    pub reads: u32,
 }

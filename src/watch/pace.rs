@@ -10,15 +10,17 @@ use super::queue::{Condition, Queue};
 use super::rules::Owed;
 use crate::units::Time;
 
-/// How the budget is divided. The rest pays for the core, discovery and the ports.
-const FOR_SWEEPS: f64 = 0.52;
-const FOR_LISTINGS: f64 = 0.13;
+/// How the budget is divided. The rest pays for discovery, the jobs' states and the ports.
+const FOR_SWEEPS: f64 = 0.70;
+const FOR_LISTINGS: f64 = 0.11;
 /// File reads get the sweeps' part too, where memory cannot be read.
-const FOR_FILES: f64 = 0.04;
-pub const FOR_ACTIVITY: f64 = 0.03;
+const FOR_FILES: f64 = 0.02;
+/// Of that part, passing their orders and answers may take this much.
+const FOR_FILE_LOOKS: f64 = 0.04;
+pub const FOR_ACTIVITY: f64 = 0.02;
 
-/// What it costs to pass an order and its answer between processes.
-const ROUND_TRIP: f64 = 40e-6;
+/// What it costs to wake a reader with an order.
+const ROUND_TRIP: f64 = 10e-6;
 /// Unspent budget is kept for this long, so that a new process is examined at once.
 const SAVINGS: f64 = 30.0;
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(16);
@@ -40,16 +42,18 @@ impl Account {
 
 /// A running mean of seconds that one dear reading cannot throw far. The first reading replaces the guess.
 #[derive(Clone, Copy, Debug)]
-pub struct Mean(pub f64, bool);
+pub struct Mean(pub f64, u8);
 
 impl Mean {
     pub fn guess(seconds: f64) -> Self {
-        Self(seconds, false)
+        Self(seconds, 0)
     }
 
     pub fn take(&mut self, seconds: f64) {
-        let weight = if std::mem::replace(&mut self.1, true) { 1.0 / 3.0 } else { 1.0 };
-        self.0 = (self.0 + (seconds.min(4.0 * self.0) - self.0) * weight).max(1e-6);
+        const REMEMBERED: u8 = 12;
+        let most = self.0 * if self.1 == 0 { 16.0 } else { 4.0 };
+        self.1 = (self.1 + 1).min(REMEMBERED);
+        self.0 = (self.0 + (seconds.min(most) - self.0) / f64::from(self.1)).max(1e-6);
     }
 }
 
@@ -142,7 +146,7 @@ impl Pace {
     pub fn look_period(&self, share: f64, interval: Duration, direct: bool) -> Duration {
         let look = self.sweep_cost.0 + ROUND_TRIP;
         // Through files, a look is mostly overhead unless it is rare, or can afford to read them all.
-        let through_files = || period(look, share * FOR_FILES).min(period(self.round_cost(), share * FOR_SWEEPS));
+        let through_files = || period(look, share * FOR_FILE_LOOKS).min(period(self.round_cost(), share * FOR_SWEEPS));
         interval.max(if direct { period(look, share * FOR_SWEEPS) } else { through_files() })
     }
 
@@ -162,11 +166,10 @@ impl Pace {
 
     /// The rate at which file reads are paid for, given the part of the queues that needs them.
     pub fn files_rate(share: f64, part: f64) -> f64 {
-        share * (FOR_FILES + (FOR_SWEEPS + FOR_LISTINGS / 2.0) * part)
+        share * (FOR_FILES + (FOR_SWEEPS - FOR_FILE_LOOKS) * part)
     }
 
     pub fn charge(&mut self, look: &Look, cost: Cost) {
-        let reads = look.samples.iter().filter(|sample| sample.method == crate::report::Method::Vfs).count();
         if look.listed {
             self.listing_cost.take(cost.listing.as_secs_f64());
         }
@@ -174,8 +177,8 @@ impl Pace {
         if look.listing.is_none() || look.samples.is_empty() {
             self.sweep_cost.take(cost.sweep.as_secs_f64());
         }
-        if reads > 0 {
-            self.queue_cost.take(cost.files.as_secs_f64() / reads as f64);
+        if cost.reads > 0 {
+            self.queue_cost.take(cost.files.as_secs_f64() / f64::from(cost.reads));
         }
         self.files.balance -= cost.files.as_secs_f64();
     }

@@ -173,7 +173,8 @@ impl Rig {
                 let before = self.world().reads.len();
                 let evidence = self.answer(&order);
                 let files = FILE_COST * (self.world().reads.len() - before) as u32;
-                self.watch.charge(&evidence, Cost { files, ..Cost::default() });
+                let reads = if let Order::Look(_, order) = &order { order.reads.len() as u32 } else { 0 };
+                self.watch.charge(&evidence, Cost { files, reads, ..Cost::default() });
                 self.tell(evidence);
                 self.orders.push(order);
             }
