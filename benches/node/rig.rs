@@ -73,8 +73,8 @@ impl Rig {
         let config = std::fs::read_to_string(&rig.daemon.config_file).unwrap();
         std::fs::write(&rig.daemon.config_file, config.replace(HURRY, "")).unwrap();
         signal(rig.daemon.pid(), Signal::HUP);
-        // For it to spend the budget that it has saved.
-        std::thread::sleep(Duration::from_secs(10));
+        // For it to spend the budget that it has saved, and to learn what a read costs at this pace.
+        std::thread::sleep(Duration::from_secs(if shape.ranks() > 1 { 60 } else { 10 }));
         rig
     }
 

@@ -25,9 +25,8 @@ fn measure(pid: u32, window: Duration) -> Load {
 }
 
 pub fn daemon(bench: &mut Bench, shape: Shape) {
-    // The longer window is for the figures that a target is judged by.
-    let judged = shape.method == Method::Direct && shape.qps >= 12_800;
-    let window = if judged { bench.args.window } else { bench.args.window / 3 };
+    // On a larger node, one process's looks are far apart.
+    let window = if shape.qps >= 12_800 { bench.args.window } else { bench.args.window / 3 };
     let rig = bench.rig(shape);
     let before = rig.requests();
     let opened = rig::files_opened(&rig.node);
@@ -45,7 +44,7 @@ pub fn daemon(bench: &mut Bench, shape: Shape) {
     let met = rig.settled_in.is_some() && load.percent <= 1.0 && load.pss <= 64.0 && requests <= 10.0;
     let measured = format!("{:.2}%, {:.1} MiB, {requests:.1} requests/s; {coverage}", load.percent, load.pss);
     bench.loads.insert(shape, load);
-    if judged && shape.qps == 128_000 {
+    if shape.method == Method::Direct && shape.qps == 128_000 {
         bench.judge(&format!("daemon, {shape}"), measured, "1%, 64 MiB, 10 requests/s", met);
     } else {
         bench.note(&format!("daemon, {shape}"), measured);

@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 
 /// How long work may wait before more threads are started. `tend` is due this often while there is any.
 pub const PATIENCE: Duration = Duration::from_millis(40);
+/// A backlog that shrinks by this much in that time needs no more threads, which cost memory for good.
+const BRISK: usize = 32;
 const MOST_THREADS: usize = 4096;
 
 type Work = Box<dyn FnOnce() + Send>;
@@ -21,6 +23,8 @@ struct State {
     idle: usize,
     /// Threads that the last growth added. It doubles while work keeps waiting.
     growth: usize,
+    /// How much work has been taken up since that instant.
+    taken: (usize, Option<Instant>),
 }
 
 /// A panic ends a reader, so a poisoned lock is never seen for long.
@@ -44,9 +48,11 @@ impl Pool {
             state.growth = 0;
             return false;
         };
+        let is_due = state.taken.1.is_none_or(|since| since.elapsed() >= PATIENCE);
+        let slow = is_due && std::mem::replace(&mut state.taken, (0, Some(Instant::now()))).0 < BRISK;
         if state.idle > 0 {
             self.0.1.notify_one();
-        } else if waited >= PATIENCE || state.threads == 0 {
+        } else if waited >= PATIENCE && slow || state.threads == 0 {
             state.growth = (2 * state.growth).clamp(1, state.queue.len());
             for _ in 0..state.growth.min(MOST_THREADS - state.threads) {
                 let pool = self.clone();
@@ -61,6 +67,7 @@ impl Pool {
         let mut state = lock(&self.0.0);
         loop {
             if let Some((_, work)) = state.queue.pop_front() {
+                state.taken.0 += 1;
                 drop(state);
                 work();
                 state = lock(&self.0.0);

@@ -79,7 +79,7 @@ impl Session {
         for ((iface, at), extent) in reads {
             let sample = ifaces[iface].read(tree, at, extent, pid)?;
             look.samples.push(sample);
-            cost.reads += 1;
+            cost.reads += extent.weight();
             // What vanishes may be the start of a teardown, and reading on could crash the process.
             if begun.elapsed() > LONGEST_LOOK
                 || sample.reading == Reading::Failed(Fault::Vanished) && extent != Extent::Whole

@@ -42,6 +42,17 @@ pub enum Extent {
     Whole,
 }
 
+impl Extent {
+    /// What it costs, as a multiple of the shortest read.
+    pub fn weight(self) -> u32 {
+        match self {
+            Self::Since { .. } => 1,
+            Self::Counters => 2,
+            Self::Whole => 6,
+        }
+    }
+}
+
 /// The CPU time that a look took.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Cost {
@@ -49,6 +60,6 @@ pub struct Cost {
     /// Reading memory, seeing that the tree still answers, and passing the answer on.
     pub sweep: Duration,
     pub files: Duration,
-    /// The queues that `files` went into.
+    /// The weight of the reads that `files` went into.
     pub reads: u32,
 }

@@ -11,16 +11,17 @@ use super::rules::Owed;
 use crate::units::Time;
 
 /// How the budget is divided. The rest pays for discovery, the jobs' states and the ports.
-const FOR_SWEEPS: f64 = 0.70;
+const FOR_SWEEPS: f64 = 0.68;
 const FOR_LISTINGS: f64 = 0.11;
-/// File reads get the sweeps' part too, where memory cannot be read.
 const FOR_FILES: f64 = 0.02;
-/// Of that part, passing their orders and answers may take this much.
-const FOR_FILE_LOOKS: f64 = 0.04;
+/// In place of the sweeps' part, where memory cannot be read. It is less, as theirs includes the core's time.
+const FOR_FILES_ALONE: f64 = 0.62;
 pub const FOR_ACTIVITY: f64 = 0.02;
 
 /// What it costs to wake a reader with an order.
 const ROUND_TRIP: f64 = 10e-6;
+/// FUSE forgets a path after a second, and walking one anew costs several files' worth. So they are read in batches.
+const FILES_A_LOOK: usize = 32;
 /// Unspent budget is kept for this long, so that a new process is examined at once.
 const SAVINGS: f64 = 30.0;
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(16);
@@ -36,7 +37,7 @@ impl Account {
     pub fn earn(&mut self, now: Time, rate: f64) {
         let seconds = self.updated.replace(now).map_or(SAVINGS, |then| (now - then).as_secs_f64());
         // A burst leaves a debt, which must not starve the routine for long.
-        self.balance = (self.balance + seconds * rate).clamp(-rate * SAVINGS / 10.0, rate * SAVINGS);
+        self.balance = (self.balance.max(-rate * SAVINGS) + seconds * rate).min(rate * (SAVINGS + seconds));
     }
 }
 
@@ -82,6 +83,7 @@ pub struct Pace {
     pub files: Account,
     pub sweep_cost: Mean,
     pub listing_cost: Mean,
+    /// Of the shortest read of one queue's files.
     pub queue_cost: Mean,
     pub activity_busy: bool,
     pub kernel_asked: Option<Time>,
@@ -105,7 +107,7 @@ impl Default for Pace {
             files: Account::default(),
             sweep_cost: Mean::guess(200e-6),
             listing_cost: Mean::guess(600e-6),
-            queue_cost: Mean::guess(100e-6),
+            queue_cost: Mean::guess(50e-6),
             activity_busy: false,
             kernel_asked: None,
         }
@@ -144,15 +146,14 @@ impl Pace {
 
     /// `share` is this process's part of the budget, in cores.
     pub fn look_period(&self, share: f64, interval: Duration, direct: bool) -> Duration {
-        let look = self.sweep_cost.0 + ROUND_TRIP;
-        // Through files, a look is mostly overhead unless it is rare, or can afford to read them all.
-        let through_files = || period(look, share * FOR_FILE_LOOKS).min(period(self.round_cost(), share * FOR_SWEEPS));
-        interval.max(if direct { period(look, share * FOR_SWEEPS) } else { through_files() })
+        let (files, part) =
+            if direct { (0, FOR_SWEEPS) } else { (self.through_files.min(FILES_A_LOOK), FOR_FILES_ALONE) };
+        interval.max(period(self.look_cost(files), share * part))
     }
 
-    /// Of one look that reads every queue.
-    fn round_cost(&self) -> f64 {
-        self.sweep_cost.0 + ROUND_TRIP + self.through_files as f64 * self.queue_cost.0
+    /// Of one look that reads this many queues through their files.
+    fn look_cost(&self, files: usize) -> f64 {
+        self.sweep_cost.0 + ROUND_TRIP + files as f64 * self.queue_cost.0
     }
 
     pub fn listing_period(&self, share: f64, interval: Duration) -> Duration {
@@ -161,12 +162,12 @@ impl Pace {
 
     /// What its sampling leaves of its share, in cores.
     pub fn spare(&self, share: f64) -> f64 {
-        (share * FOR_SWEEPS - self.round_cost() / self.period.as_secs_f64()).max(0.0)
+        (share * FOR_SWEEPS - self.look_cost(self.through_files) / self.period.as_secs_f64()).max(0.0)
     }
 
     /// The rate at which file reads are paid for, given the part of the queues that needs them.
     pub fn files_rate(share: f64, part: f64) -> f64 {
-        share * (FOR_FILES + (FOR_SWEEPS - FOR_FILE_LOOKS) * part)
+        share * (FOR_FILES + FOR_FILES_ALONE * part)
     }
 
     pub fn charge(&mut self, look: &Look, cost: Cost) {

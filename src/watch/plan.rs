@@ -45,7 +45,8 @@ impl Process {
         // A second look is what starts a stall's clock running, so it must not wait for a long round.
         let period = if self.pace.new_wait { context.stuck_after() / 2 } else { self.pace.period };
         let routine = self.pace.routine.map_or(context.now, |last| context.on_beat(last, period));
-        let affordable = context.is_check() || self.pace.files.balance > 0.0;
+        let affordable =
+            context.is_check() || self.pace.files.balance >= f64::from(Extent::Whole.weight()) * self.pace.queue_cost.0;
         let catch_up =
             (self.pace.unexamined > 0 && affordable && self.pace.vanished <= self.pace.listed).then_some(context.now);
         let rested = self.pace.ordered.map(|time| time + context.shortest_gap());
@@ -138,10 +139,12 @@ impl Process {
             let hung = self.pace.stalls.stuck && self.traffic.is_none_or(|time| now - time >= context.stuck_after());
             let afforded = if context.is_check() { f64::MAX } else { self.pace.files.balance / self.pace.queue_cost.0 };
             let turns = self.reads_in_turn(routine, list, hung, afforded as usize, context);
-            let pressing = reads.len();
+            let (pressing, mut spent) = (reads.len(), 0.0);
             for at in turns {
-                if !reads[..pressing].iter().any(|read| read.0 == at) {
-                    reads.push((at, self.extent(at)));
+                if (hung || spent < afforded) && !reads[..pressing].iter().any(|read| read.0 == at) {
+                    let extent = self.extent(at);
+                    spent += f64::from(extent.weight());
+                    reads.push((at, extent));
                 }
             }
         }

@@ -5,6 +5,7 @@ use fake_vfs::{SendQueue, Transport};
 use super::rig::{FILE_COST, Rig};
 use crate::report::{Activity, EventKind, Method, QpState, Status};
 use crate::watch::Settings;
+use crate::watch::order::Order;
 
 fn node(settings: Settings, queues: usize) -> Rig {
     let mut rig = Rig::with(settings);
@@ -104,7 +105,7 @@ fn a_suspect_is_sampled_on_time_however_small_the_budget() {
 fn a_long_interval_does_not_hurry_the_ports() {
     let mut rig = node(Settings { interval: "30".parse().unwrap(), ..Settings::default() }, 1);
     rig.run(60.0);
-    assert_eq!(rig.orders.iter().filter(|order| **order == crate::watch::order::Order::Ports).count(), 12);
+    assert_eq!(rig.orders.iter().filter(|order| **order == Order::Ports).count(), 12);
 }
 
 #[test]
@@ -145,4 +146,15 @@ fn a_process_whose_endpoints_vanish_is_listed_less_and_its_stall_is_still_found(
     rig.change(0, |queue| queue.post(1, true));
     rig.run_with(13.0, &mut churn);
     assert_eq!(rig.kinds(), [EventKind::Stuck]);
+}
+
+#[test]
+fn a_process_is_not_asked_again_and_again_while_the_budget_affords_no_file() {
+    let mut rig = node(frugal(false), 1000);
+    rig.run(2.0);
+    rig.orders.clear();
+    rig.run(60.0);
+    let looks = rig.orders.iter().filter_map(|order| if let Order::Look(_, look) = order { Some(look) } else { None });
+    let reads: Vec<_> = looks.map(|look| look.reads.len()).collect();
+    assert!(reads.len() < 30 && !reads.contains(&0), "{reads:?}");
 }

@@ -173,7 +173,11 @@ impl Rig {
                 let before = self.world().reads.len();
                 let evidence = self.answer(&order);
                 let files = FILE_COST * (self.world().reads.len() - before) as u32;
-                let reads = if let Order::Look(_, order) = &order { order.reads.len() as u32 } else { 0 };
+                let reads = if let Order::Look(_, order) = &order {
+                    order.reads.iter().map(|read| read.1.weight()).sum()
+                } else {
+                    0
+                };
                 self.watch.charge(&evidence, Cost { files, reads, ..Cost::default() });
                 self.tell(evidence);
                 self.orders.push(order);
