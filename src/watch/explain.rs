@@ -129,7 +129,7 @@ fn points_at(qp: &Qp, port: &Testimony) -> &'static str {
         }
         Some(Cause::Retransmitting) => "beyond this node: the peer, or the path to it, does not answer",
         Some(Cause::QpError) => "either end: the QP has failed, most often because its peer stopped answering",
-        Some(Cause::Unknown) if port.detail.is_empty() => "nowhere yet",
+        Some(Cause::Unknown) if !port.heard => "nowhere yet",
         Some(Cause::Unknown) => "probably beyond this node, as its own port shows no fault",
     }
 }

@@ -21,6 +21,8 @@ const STILL_GROWING: Duration = Duration::from_secs(9);
 /// What a device's ports did during a stall.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Testimony {
+    /// Sysfs shows a port that the QP can be on.
+    pub heard: bool,
     /// Every port that the QP can be on is down.
     pub down: bool,
     /// One port that it may be on is down, and another is up.
@@ -42,6 +44,7 @@ impl Testimony {
     pub(super) fn of(ports: &[&History], since: Time) -> Self {
         let down = ports.iter().filter(|port| port.is_down()).count();
         let mut testimony = Self {
+            heard: true,
             down: down > 0 && down == ports.len(),
             partly_down: down > 0 && down < ports.len(),
             ..Self::default()
