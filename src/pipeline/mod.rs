@@ -2,6 +2,7 @@
 
 mod check;
 mod crew;
+mod meter;
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -11,11 +12,11 @@ use anyhow::Context;
 
 pub use self::check::{Check, check};
 use self::crew::Crew;
+use self::meter::Meter;
 use crate::config::Config;
 use crate::node::discovery::Search;
 use crate::recording::recent::Recent;
 use crate::report::Event;
-use crate::sys::thread_cpu_time;
 use crate::units::{Pid, Span, Time};
 use crate::watch::evidence::Evidence;
 use crate::watch::{Rules, Watch};
@@ -47,10 +48,7 @@ pub struct Pipeline {
     /// When the core's plan and its next tick are due.
     planned: Time,
     tick: Time,
-    /// This thread's CPU time at a tick, the looks taken since, and what each cost it before.
-    cpu_time: Duration,
-    looks: u32,
-    own_cost: Duration,
+    meter: Meter,
 }
 
 impl Pipeline {
@@ -76,9 +74,7 @@ impl Pipeline {
             tap: None,
             planned: Time::default(),
             tick: Time::default(),
-            cpu_time: Duration::ZERO,
-            looks: 0,
-            own_cost: Duration::ZERO,
+            meter: Meter::default(),
         })
     }
 
@@ -115,10 +111,7 @@ impl Pipeline {
             let beat = beat.as_millis() as u64;
             self.tick = Time((now.0 / beat + 1) * beat);
             gathered.evidence.push((Evidence::Tick, Default::default()));
-            if self.looks > 0 {
-                let before = std::mem::replace(&mut self.cpu_time, thread_cpu_time());
-                self.own_cost = self.cpu_time.saturating_sub(before) / std::mem::take(&mut self.looks);
-            }
+            self.meter.tick(now, self.crew.pids(), &mut self.watch.borrow_mut());
         }
         let mut watch = self.watch.borrow_mut();
         // The wall clock can be set, and events carry its time.
@@ -128,10 +121,9 @@ impl Pipeline {
         }
         let mut events = Vec::new();
         for (evidence, mut cost) in gathered.evidence {
-            let is_look = matches!(evidence, Evidence::Look(..));
-            // Clients and bursts are in it too, and must not slow the sweeps by much.
-            cost.sweep += if is_look { self.own_cost.min(cost.sweep / 2) } else { Duration::ZERO };
-            self.looks += u32::from(is_look);
+            if matches!(evidence, Evidence::Look(..)) {
+                self.meter.add_own_part(&mut cost);
+            }
             watch.charge(&evidence, cost);
             events.extend(watch.observe(now, &evidence));
             match &mut self.tap {

@@ -28,3 +28,9 @@ pub fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Res
 pub fn thread_cpu_time() -> std::time::Duration {
     rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }
+
+/// The CPU time of all of a process's threads, also those that have ended.
+pub fn process_cpu_time(pid: crate::units::Pid) -> Option<std::time::Duration> {
+    let clock = nix::time::ClockId::pid_cpu_clock_id(nix::unistd::Pid::from_raw(pid.0 as i32)).ok()?;
+    clock.now().ok().map(Into::into)
+}

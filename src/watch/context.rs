@@ -5,6 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::pace::Overdraft;
 use super::ports::{self, Ports};
 use super::process::Process;
 use super::queue::Queue;
@@ -32,12 +33,20 @@ pub struct Context {
     pub now: Time,
     pub ports: Ports,
     pub events: Vec<Event>,
+    pub overdraft: Overdraft,
     serial: u64,
 }
 
 impl Context {
     pub fn new(rules: Rules) -> Self {
-        Self { rules, now: Time::default(), ports: Ports::default(), events: Vec::new(), serial: 0 }
+        Self {
+            rules,
+            now: Time::default(),
+            ports: Ports::default(),
+            events: Vec::new(),
+            overdraft: Overdraft::default(),
+            serial: 0,
+        }
     }
 
     pub fn is_check(&self) -> bool {
@@ -65,9 +74,9 @@ impl Context {
         (self.stuck_after() / 25).clamp(Duration::from_millis(5), Duration::from_millis(100))
     }
 
-    /// In cores.
+    /// What there is to share out, in cores.
     pub fn budget(&self) -> f64 {
-        if self.is_check() { 1.0 } else { self.rules.watch.cpu_budget / 100.0 }
+        if self.is_check() { 1.0 } else { self.rules.watch.cpu_budget / 100.0 * self.overdraft.leaves() }
     }
 
     /// A `period` after `last`, on the nearest whole interval, so that routine work shares one wake-up.

@@ -172,6 +172,11 @@ impl Watch {
         }
     }
 
+    /// Notes all the CPU time that the watching took in a while.
+    pub fn charge_in_all(&mut self, used: Duration, during: Duration) {
+        self.context.overdraft.take(used, during, self.context.rules.watch.cpu_budget / 100.0);
+    }
+
     /// The orders under way with the privileged reader will not be answered.
     pub fn forget_errands(&mut self) {
         self.errands = Errands::default();

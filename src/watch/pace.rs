@@ -11,8 +11,8 @@ use super::rules::Owed;
 use crate::units::Time;
 
 /// How the budget is divided. The rest pays for discovery, the jobs' states and the ports.
-const FOR_SWEEPS: f64 = 0.68;
-const FOR_LISTINGS: f64 = 0.11;
+const FOR_SWEEPS: f64 = 0.66;
+const FOR_LISTINGS: f64 = 0.15;
 const FOR_FILES: f64 = 0.02;
 /// In place of the sweeps' part, where memory cannot be read. It is less, as theirs includes the core's time.
 const FOR_FILES_ALONE: f64 = 0.62;
@@ -25,6 +25,28 @@ const FILES_A_LOOK: usize = 32;
 /// Unspent budget is kept for this long, so that a new process is examined at once.
 const SAVINGS: f64 = 30.0;
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(16);
+
+/// What the daemon and its readers have used beyond the budget, in seconds of that budget. The parts above are
+/// estimates, and this corrects them.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Overdraft(f64);
+
+impl Overdraft {
+    const AIM: f64 = 0.96;
+    const LARGEST: f64 = 10.0;
+    /// Clients and bursts cost CPU too, and must not be able to stop the watching.
+    const DEEPEST_CUT: f64 = 0.35;
+
+    /// `budget` is in cores.
+    pub fn take(&mut self, used: Duration, during: Duration, budget: f64) {
+        self.0 = (self.0 + used.as_secs_f64() / budget - Self::AIM * during.as_secs_f64()).clamp(0.0, Self::LARGEST);
+    }
+
+    /// The part of the budget that is shared out.
+    pub fn leaves(self) -> f64 {
+        1.0 - Self::DEEPEST_CUT * self.0 / Self::LARGEST
+    }
+}
 
 /// Seconds of CPU, earned at a steady rate.
 #[derive(Clone, Copy, Debug, Default)]
@@ -52,9 +74,8 @@ impl Mean {
 
     pub fn take(&mut self, seconds: f64) {
         const REMEMBERED: u8 = 12;
-        let most = self.0 * if self.1 == 0 { 16.0 } else { 4.0 };
         self.1 = (self.1 + 1).min(REMEMBERED);
-        self.0 = (self.0 + (seconds.min(most) - self.0) / f64::from(self.1)).max(1e-6);
+        self.0 = (self.0 + (seconds.min(4.0 * self.0) - self.0) / f64::from(self.1)).max(1e-6);
     }
 }
 
@@ -226,5 +247,22 @@ impl Process {
         } else if vanished {
             pace.vanished = Some(context.now);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn costs_that_were_not_foreseen_are_cut_from_the_sampling_but_never_stop_it() {
+        let settled = |unforeseen: f64| {
+            let (mut overdraft, during) = (Overdraft::default(), Duration::from_secs(5));
+            for _ in 0..100 {
+                overdraft.take(during.mul_f64(0.01 * (0.9 * overdraft.leaves() + unforeseen)), during, 0.01);
+            }
+            (100.0 * overdraft.leaves()).round()
+        };
+        assert_eq!([0.0, 0.24, 20.0].map(settled), [100.0, 80.0, 65.0]);
     }
 }

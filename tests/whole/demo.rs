@@ -12,7 +12,10 @@ fn the_demo_shows_a_stall_and_its_recovery_with_and_without_fuse() {
         let shown = String::from_utf8_lossy(&output.stdout);
         let is_shown = |text| shown.contains(text);
         assert!(
-            output.status.success() && ["1 QP stuck", "job 9912, rank 1", "Points at  nowhere yet", "moves again"].into_iter().all(is_shown),
+            output.status.success()
+                && ["1 QP stuck", "job 9912, rank 1", "Points at  nowhere yet", "moves again"]
+                    .into_iter()
+                    .all(is_shown),
             "{output:?}"
         );
     }
