@@ -55,6 +55,13 @@ fn start(user: &User, steps: &str) -> Loader {
     Loader::start(user.run().args(user.loading(Ucx::Debian, steps)))
 }
 
+/// With UCX mapped and never called, so that it has no thread or descriptor of its own.
+fn start_unused(user: &User, steps: &str) -> Loader {
+    let mut words = user.loading(Ucx::Debian, steps);
+    words[1] = "map".into();
+    Loader::start(user.run().args(words))
+}
+
 #[test]
 fn a_process_without_ucx_or_that_opts_out_gets_no_thread_and_no_socket() {
     let user = User::new();
@@ -178,9 +185,7 @@ fn a_forked_helper_is_not_taken_for_a_rank() {
 #[test]
 fn a_program_that_ends_its_main_thread_first_still_exits() {
     let user = User::new();
-    let mut run = user.run();
-    run.arg(&user.loader).arg("map").arg(&user.loading(Ucx::Debian, "wait")[2]).args(["thread", "wait", "end-main"]);
-    let mut loader = Loader::start(&mut run);
+    let mut loader = start_unused(&user, "thread wait end-main");
     Client::owner(loader.pid).ask("L/").unwrap();
     assert!(loader.finish().success());
 }
@@ -196,10 +201,7 @@ fn a_program_linked_with_musl_runs_without_a_bridge() {
 #[test]
 fn descriptors_that_the_program_closes_and_reuses_are_left_alone() {
     let user = User::new();
-    let mut run = user.run();
-    run.env("UCX_TLS", "self").env_remove("UCX_NET_DEVICES");
-    let steps = "thread wait reuse-descriptors wait check-descriptors exec true";
-    let mut loader = Loader::start(run.args(user.loading(Ucx::Debian, steps)));
+    let mut loader = start_unused(&user, "thread wait reuse-descriptors wait check-descriptors exec true");
     let mut client = Client::owner(loader.pid);
     client.ask("L/").unwrap();
     loader.advance();
