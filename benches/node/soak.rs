@@ -19,15 +19,19 @@ fn seconds(seconds: u64) {
 }
 
 /// The counts of kinds have no common factor, so that in time each fate meets each kind of job.
-fn job(number: usize, scenario: &str) -> Node {
-    let flags = [
+fn kind(number: usize) -> &'static str {
+    let kinds = [
         "--transports rc_mlx5,dc_mlx5,ud",
         "--ucx 1.13 --transports rc_verbs",
         "--ucx 1.18 --assertions --transports rc_mlx5,dc_mlx5",
         "--opaque-names",
         "--closed-memory --transports rc_verbs,ud",
     ];
-    let flags = format!("{scenario} --qps 16 --job {number} --seed {number} {}", flags[number % flags.len()]);
+    kinds[number % kinds.len()]
+}
+
+fn job(number: usize, scenario: &str) -> Node {
+    let flags = format!("{scenario} --qps 16 --job {number} --seed {number} {}", kind(number));
     let node = Node::with(&flags).user(USERS[number % USERS.len()]);
     match number % 7 {
         0 => node.container(),
@@ -67,7 +71,8 @@ fn live(number: usize) -> Option<Place> {
             seconds(12);
         }
         4 | 5 => {
-            for _ in 0..4 {
+            // Verbs counts no completions, so without a kernel to ask, its brief stalls can merge into one.
+            for _ in 0..if kind(number).contains("rc_verbs") { 1 } else { 4 } {
                 node.tell("stall 0");
                 seconds(6);
                 node.tell("recover 0");
