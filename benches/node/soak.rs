@@ -1,6 +1,6 @@
 //! The soak: jobs of several users start, churn, stall, stop and die under one daemon.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -71,8 +71,7 @@ fn live(number: usize) -> Option<Place> {
             seconds(12);
         }
         4 | 5 => {
-            // Verbs counts no completions, so without a kernel to ask, its brief stalls can merge into one.
-            for _ in 0..if kind(number).contains("rc_verbs") { 1 } else { 4 } {
+            for _ in 0..4 {
                 node.tell("stall 0");
                 seconds(6);
                 node.tell("recover 0");
@@ -94,8 +93,8 @@ pub fn run(bench: &mut Bench) {
     let (meter, jobs) = (Meter::start(pid), std::sync::atomic::AtomicUsize::new(0));
     let next = || (Instant::now() < end).then(|| jobs.fetch_add(1, std::sync::atomic::Ordering::Relaxed));
     let mut readings = Vec::new();
-    let stalled: BTreeSet<Place> = std::thread::scope(|scope| {
-        let slot = || std::iter::from_fn(next).filter_map(live).collect::<Vec<_>>();
+    let stalled: BTreeMap<Place, usize> = std::thread::scope(|scope| {
+        let slot = || std::iter::from_fn(next).filter_map(|number| Some((live(number)?, number))).collect::<Vec<_>>();
         let slots: Vec<_> = (0..SLOTS).map(|_| scope.spawn(slot)).collect();
         while Instant::now() < end {
             seconds(1);
@@ -106,9 +105,13 @@ pub fn run(bench: &mut Bench) {
 
     let place = |event: &serde_json::Value| (event["pid"].as_u64().unwrap(), event["path"].as_str().unwrap().into());
     let reports: Vec<_> = daemon.events().into_iter().filter(|event| event["event"] == "stuck").collect();
-    let (right, wrong): (Vec<_>, Vec<_>) = reports.iter().partition(|event| stalled.contains(&place(event)));
+    let (right, wrong): (Vec<_>, Vec<_>) = reports.iter().partition(|event| stalled.contains_key(&place(event)));
     wrong.iter().for_each(|event| eprintln!("false: {event}"));
-    let found = right.iter().map(|event| place(event)).collect::<BTreeSet<Place>>().len();
+    let found: BTreeSet<Place> = right.iter().map(|event| place(event)).collect();
+    for (place, &number) in stalled.iter().filter(|(place, _)| !found.contains(place)) {
+        eprintln!("missed: {place:?} of job {number}, {}", kind(number));
+    }
+    let found = found.len();
     let what = format!("soak, {}, {} jobs", humantime::format_duration(bench.args.soak_for), jobs.into_inner());
     bench.note(&what, format!("{:.2}% of a core", meter.percent()));
     bench.judge("soak, false `stuck`", wrong.len().to_string(), "0", wrong.is_empty());

@@ -34,6 +34,7 @@ impl Process {
         let mut any_stuck = self.stalls().any(|(_, stall)| stall.told == Told::Stuck);
         for at in 0..self.stalled.len() {
             let at = self.stalled[at] as usize;
+            self.queues[at].stall.iter_mut().for_each(|stall| stall.extend_run(context.stuck_after()));
             let queue = &self.queues[at];
             let Some(stall) = queue.stall.as_deref() else { continue };
             let key = (queue.iface, stall.since, self.kernel_qp(queue).and_then(|qp| qp.port));
@@ -146,11 +147,15 @@ impl Process {
 
     /// A full verbs queue looks the same whether or not it moves, so the port or the kernel is heard first.
     fn is_firm(&self, queue: &Queue, stall: &Stall, port: &Testimony, context: &Context) -> bool {
-        !(stall.counters.is_verbs() && self.facts.ucx)
+        let waited = !self.facts.ucx
+            || self.kernel_is_silent_on(queue)
+            || stall.counted() >= context.stuck_after() + KERNEL_PATIENCE;
+        !stall.counters.is_verbs()
             || port.down
+            || self.is_in_error(queue)
             || port.sending == Some(false)
             || self.kernel_has_answered(queue, stall.since)
-            || stall.counted() >= context.stuck_after() + KERNEL_PATIENCE
+            || waited && stall.run_continues_at(context.stuck_after()).is_none()
     }
 }
 

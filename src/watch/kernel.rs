@@ -107,7 +107,7 @@ impl Process {
 
     /// Whether the kernel has had its chance to show movement since `since`.
     pub fn kernel_has_answered(&self, queue: &Queue, since: Time) -> bool {
-        self.kernel_is_silent_on(queue) || self.shown(queue).is_some_and(|shown| shown.seen_before > Some(since))
+        self.shown(queue).is_some_and(|shown| shown.seen_before > Some(since))
     }
 
     /// The QPs that the kernel shows and UCX's tree does not.

@@ -26,7 +26,7 @@ const CROSS_CHECK: Duration = Duration::from_secs(5);
 const RETRY_REFUSED: Duration = Duration::from_secs(10);
 
 impl Process {
-    fn is_readable(&self) -> bool {
+    pub fn is_readable(&self) -> bool {
         // A mount that is disconnected stays so, but a process that calls `exec` gets a new bridge.
         let dead = self.trouble == Some(Trouble::Disconnected) && self.source() != Some(Source::Bridge);
         self.source().is_some() && !self.cannot_answer() && !dead
@@ -70,16 +70,36 @@ impl Process {
             return;
         }
         let earlier = |a: Option<Time>, b: Option<Time>| a.into_iter().chain(b).min();
+        let last_followed = self.last_followed();
+        let bursts = self.pace.stalls.stuck || self.pace.stalls.unconfirmed || context.is_check();
         self.pace.stalls = self.stalls().fold(StallNotes::default(), |notes, (queue, stall)| {
+            let mut due = self.needs_sample_at(queue, stall, context);
+            // Only a burst reads those that wait behind the followed ones, and only once they are ripe.
+            if self.waits_on_files(queue, stall) && last_followed.is_some_and(|last| (stall.since, queue.serial) > last)
+            {
+                due =
+                    due.filter(|_| bursts).map(|_| queue.seen + context.stuck_after().saturating_sub(stall.counted()));
+            }
             let open = stall.told != Told::Stuck && self.owes(queue) == Some(Owed::Yes);
             StallNotes {
-                urgent: earlier(notes.urgent, self.needs_sample_at(queue, stall, context)),
+                urgent: earlier(notes.urgent, due),
                 open_since: earlier(notes.open_since, open.then_some(stall.since)),
                 undecided: notes.undecided || self.is_undecided(queue, stall),
                 unconfirmed: notes.unconfirmed || stall.told == Told::Unconfirmed,
                 stuck: notes.stuck || stall.told == Told::Stuck,
             }
         });
+    }
+
+    fn waits_on_files(&self, queue: &Queue, stall: &Stall) -> bool {
+        !queue.notes.swept && stall.doubted == 0 && self.is_undecided(queue, stall)
+    }
+
+    /// The youngest stall that is followed through its files, if others have to wait.
+    fn last_followed(&self) -> Option<(Time, u64)> {
+        let waiting = self.stalls().filter(|(queue, stall)| self.waits_on_files(queue, stall));
+        let mut ages: Vec<_> = waiting.map(|(queue, stall)| (stall.since, queue.serial)).collect();
+        (ages.len() > ALWAYS_FOLLOWED).then(|| *ages.select_nth_unstable(ALWAYS_FOLLOWED - 1).1)
     }
 
     /// When a stall must be read again, ahead of its turn, to be decided on time.
@@ -96,9 +116,11 @@ impl Process {
             return None;
         }
         let left = context.stuck_after().saturating_sub(stall.counted());
-        match stall.standing {
-            Standing::Pending if !context.is_check() => None,
-            _ => Some(queue.seen + left / stall.samples_missing().max(1)),
+        let usual = queue.seen + left / stall.samples_missing().max(1);
+        match (stall.standing, stall.run_continues_at(context.stuck_after()).filter(|_| !self.pace.stalls.stuck)) {
+            (Standing::Pending, _) if !context.is_check() => None,
+            (_, Some(next)) if left.is_zero() && stall.samples_missing() == 0 => Some(next),
+            (_, next) => Some(next.map_or(usual, |next| next.min(usual))),
         }
     }
 
@@ -183,7 +205,7 @@ impl Process {
                     }
                     _ => return None,
                 };
-                Some((urgency, if urgency == 2 { queue.notes.files_read } else { stall.since }, at))
+                Some((urgency, if urgency == 2 { queue.notes.files_read } else { stall.since }, queue.serial, at))
             })
             .collect();
         pressing.sort_unstable();
@@ -193,7 +215,7 @@ impl Process {
             0
         };
         let followed = if pressing.first().is_some_and(|read| read.0 == 2) { 1 } else { ALWAYS_FOLLOWED };
-        pressing.into_iter().take(burst.max(followed)).map(|read| (read.2, Extent::Whole)).collect()
+        pressing.into_iter().take(burst.max(followed)).map(|read| (read.3, Extent::Whole)).collect()
     }
 
     /// The queues whose files have gone unread for longest, weighted by how likely they are to matter.

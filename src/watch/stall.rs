@@ -10,6 +10,9 @@ use crate::units::Time;
 const SAMPLES_WITH_AN_INDEX: u32 = 3;
 /// Verbs has no index, and a healthy stream can show a stall's numbers again and again.
 const SAMPLES_ON_VERBS: u32 = 12;
+const LATE_IN_A_RUN: Duration = Duration::from_millis(500);
+/// From this many times `stuck_after` on no run is asked for, so that a slow reader hides nothing.
+const RUN_GIVEN_UP: u32 = 6;
 const LONGEST_TRAIL: usize = 6;
 
 #[derive(Debug)]
@@ -20,6 +23,8 @@ pub struct Stall {
     pub counters: Counters,
     pub held: Time,
     pub samples: u32,
+    /// The first and the last of the latest samples that had no long gap between them.
+    run: (Time, Time),
     /// Samples that disagreed.
     pub doubted: u8,
     /// When the VFS last showed it. Memory alone may be a freed endpoint's.
@@ -80,6 +85,7 @@ impl Stall {
             counters: first,
             held: since,
             samples: 1,
+            run: (since, since),
             doubted: 0,
             confirmed: None,
             suspected: None,
@@ -123,6 +129,21 @@ impl Stall {
         (if may_stream { SAMPLES_ON_VERBS } else { SAMPLES_WITH_AN_INDEX }).saturating_sub(self.samples)
     }
 
+    /// Adds the latest sample to the run, or starts a new run with it if it came late.
+    pub fn extend_run(&mut self, stuck_after: Duration) {
+        let step = run_step(stuck_after);
+        let late = self.held - self.run.1 > step + LATE_IN_A_RUN.max(step / 2);
+        self.run = (if late { self.held } else { self.run.0 }, self.held);
+    }
+
+    /// When the run needs its next sample, unless it is long enough. Samples with gaps between them can all fall
+    /// within brief verbs stalls that leave the same numbers.
+    pub fn run_continues_at(&self, stuck_after: Duration) -> Option<Time> {
+        let enough = self.run.1 - self.run.0 >= stuck_after || self.counted() >= RUN_GIVEN_UP * stuck_after;
+        (self.counters.is_verbs() && !enough)
+            .then(|| (self.run.1 + run_step(stuck_after)).min(self.run.0 + stuck_after))
+    }
+
     /// How long it is known to have waited.
     pub fn age(&self) -> Duration {
         self.held - self.since
@@ -143,4 +164,8 @@ impl Stall {
         self.told == Told::Unconfirmed
             || self.standing != Standing::Unpolled && self.counted() >= Duration::from_secs(2)
     }
+}
+
+fn run_step(stuck_after: Duration) -> Duration {
+    stuck_after / SAMPLES_ON_VERBS
 }
