@@ -25,6 +25,7 @@ pub mod readings;
 mod rules;
 pub mod sample;
 pub mod settings;
+mod shares;
 mod stall;
 #[cfg(test)]
 mod tests;
@@ -47,8 +48,6 @@ use crate::report::event::DeviceUser;
 use crate::report::{Activity, Event, EventKind, Finding, KernelQp, Visibility};
 use crate::units::{Pid, Time};
 
-/// A process weighs as much as this many queues when the budget is shared out.
-const PROCESS_WEIGHT: usize = 100;
 /// A link that drops can kill its users before the port is next read, and its event should name them.
 const DEPARTED_FOR: Duration = Duration::from_secs(10);
 const MOST_DEPARTED: usize = 4096;
@@ -185,13 +184,12 @@ impl Watch {
 
     pub fn plan(&mut self, now: Time) -> Plan {
         self.context.now = now.max(self.context.now);
-        let weight =
-            |process: &Process| if process.source().is_some() { PROCESS_WEIGHT + process.queues.len() } else { 0 };
-        let per_weight = self.context.budget() / self.processes.values().map(weight).sum::<usize>().max(1) as f64;
+        let weight: usize = self.processes.values().map(Process::weight).sum();
+        let per_weight = self.context.budget() / weight.max(1) as f64;
         let mut orders = Vec::new();
         let (mut next, mut spare) = (Time(u64::MAX), 0.0);
         for (&id, process) in &mut self.processes {
-            let share = per_weight * weight(process) as f64;
+            let share = per_weight * process.weight() as f64;
             process.note_stalls(&self.context);
             match process.next_look(share, &self.context) {
                 Ok(order) => orders.push(Order::Look(id, order)),
@@ -200,11 +198,7 @@ impl Watch {
             spare += process.pace.spare(share);
         }
         // With no tree to read, none of the budget is shared out.
-        let spare = if self.processes.values().all(|process| weight(process) == 0) {
-            self.context.budget() / 2.0
-        } else {
-            spare
-        };
+        let spare = if weight == 0 { self.context.budget() / 2.0 } else { spare };
         let next = next.min(self.run_errands(spare, &mut orders));
         Plan { orders, next }
     }
@@ -222,6 +216,7 @@ impl Watch {
 
     fn review(&mut self) {
         self.jobs.review(&self.processes, &mut self.context);
+        shares::post_lookouts(&mut self.processes);
         for process in self.processes.values_mut() {
             let waits = process
                 .present_reading()

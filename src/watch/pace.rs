@@ -101,6 +101,8 @@ pub struct Pace {
     pub stale: bool,
     /// The time between routine looks, at the last plan.
     pub period: Duration,
+    /// Its extra weight, if it is its job's lookout.
+    pub as_lookout: usize,
     pub files: Account,
     pub sweep_cost: Mean,
     pub listing_cost: Mean,
@@ -125,6 +127,7 @@ impl Default for Pace {
             stalls: StallNotes::default(),
             stale: false,
             period: Duration::ZERO,
+            as_lookout: 0,
             files: Account::default(),
             sweep_cost: Mean::guess(200e-6),
             listing_cost: Mean::guess(600e-6),

@@ -1,5 +1,7 @@
 //! What is read, and how much.
 
+use std::time::Duration;
+
 use fake_vfs::{SendQueue, Transport};
 
 use super::rig::{FILE_COST, Rig};
@@ -157,4 +159,53 @@ fn a_process_is_not_asked_again_and_again_while_the_budget_affords_no_file() {
     let looks = rig.orders.iter().filter_map(|order| if let Order::Look(_, look) = order { Some(look) } else { None });
     let reads: Vec<_> = looks.map(|look| look.reads.len()).collect();
     assert!(reads.len() < 30 && !reads.contains(&0), "{reads:?}");
+}
+
+#[test]
+fn brief_stalls_of_many_verbs_queues_do_not_pass_for_a_long_one() {
+    for (queues, cpu_budget) in [(16, 0.04), (16, 0.1), (32, 0.04), (32, 0.1), (32, 0.2), (64, 0.2)] {
+        let mut rig = Rig::with(Settings { cpu_budget, ..frugal(false) });
+        (0..queues).for_each(|_| _ = rig.add(1, Transport::RcVerbs));
+        rig.run(60.0);
+        for _ in 0..4 {
+            (0..queues).for_each(|at| _ = rig.change(at, |queue| queue.post(1, true)));
+            rig.run(6.0);
+            (0..queues).for_each(|at| _ = rig.change(at, SendQueue::drain));
+            rig.run(1.0);
+        }
+        assert_eq!(rig.kinds(), [], "{queues} queues at {cpu_budget}%");
+
+        (0..queues).for_each(|at| _ = rig.change(at, |queue| queue.post(1, true)));
+        rig.run(240.0);
+        assert_eq!(rig.report().counts.stuck, queues as u64, "at {cpu_budget}%");
+    }
+}
+
+#[test]
+fn stalls_that_wait_behind_the_followed_ones_set_off_no_looks_of_their_own() {
+    let looks_with = |stalls| {
+        let mut rig = Rig::with(Settings { direct: false, ..Settings::default() });
+        (0..32).for_each(|_| _ = rig.add(1, Transport::RcVerbs));
+        rig.run(5.0);
+        (0..stalls).for_each(|at| _ = rig.change(at, |queue| queue.post(1, true)));
+        rig.run(2.0);
+        rig.watch.rules_mut().watch.cpu_budget = 0.01;
+        rig.orders.clear();
+        rig.run(7.0);
+        rig.orders.iter().filter(|order| matches!(order, Order::Look(..))).count()
+    };
+    assert!(looks_with(32) <= looks_with(8) + 2, "{} and {}", looks_with(32), looks_with(8));
+}
+
+#[test]
+fn a_streaming_job_that_hangs_whole_is_reported_before_a_round_of_its_ranks_is_over() {
+    for streams_for in [60.0, 67.0, 74.0] {
+        let mut rig = node(Settings::default(), 1);
+        rig.sweep_cost = Duration::from_micros(1500);
+        rig.grow_to(128);
+        rig.run_with(streams_for, |rig| (rig.exchange(0), rig.change(0, |queue| queue.post(1, true))).0);
+        assert_eq!(rig.kinds(), []);
+        rig.run(17.0);
+        assert_eq!(rig.kinds().first(), Some(&EventKind::Stuck), "after {streams_for} s");
+    }
 }

@@ -1,5 +1,6 @@
 //! Drives the core as the pipeline does, with answers that the test chooses.
 
+use std::collections::BTreeMap;
 use std::sync::MutexGuard;
 use std::time::Duration;
 
@@ -29,8 +30,10 @@ pub struct Rig {
     pub events: Vec<Event>,
     pub orders: Vec<Order>,
     pub evidence: Vec<(Time, Evidence)>,
+    /// What a sweep of one process's memory is taken to cost.
+    pub sweep_cost: Duration,
     world: Shared,
-    session: Session,
+    sessions: BTreeMap<ProcId, Session>,
 }
 
 pub fn kernel_qp(number: u32, state: &str, psn: u32) -> KernelQp {
@@ -86,8 +89,7 @@ impl Rig {
             stopped: false,
             access: Access::Tree { source: Source::Mount, path: "/tmp/ucx/42".into(), mount: 1 },
         };
-        let session = Session::new(Box::new(world.clone()), Some(Pid(std::process::id())));
-        let (now, ports, kernel, events, orders, evidence) = Default::default();
+        let (now, ports, kernel, events, orders, evidence, sweep_cost, sessions) = Default::default();
         let mut rig = Self {
             watch: Watch::new(rules),
             now,
@@ -98,8 +100,9 @@ impl Rig {
             events,
             orders,
             evidence,
+            sweep_cost,
             world,
-            session,
+            sessions,
         };
         rig.update(|_| {});
         rig.tell(Evidence::Searched(Vec::new()));
@@ -110,6 +113,14 @@ impl Rig {
     pub fn real(mut self) -> Self {
         self.update(|facts| (facts.ucx, facts.devices) = (true, vec!["mlx5_0".into()]));
         self
+    }
+
+    /// Gives the job more ranks, which all show the same queues.
+    pub fn grow_to(&mut self, ranks: u32) {
+        for rank in 1..ranks {
+            let facts = Facts { pid: Pid(self.facts.pid.0 + rank), ..self.facts.clone() };
+            self.tell(Evidence::Found(ProcId((1 + rank).into()), facts));
+        }
     }
 
     pub fn world(&self) -> MutexGuard<'_, World> {
@@ -178,7 +189,7 @@ impl Rig {
                 } else {
                     0
                 };
-                self.watch.charge(&evidence, Cost { files, reads, ..Cost::default() });
+                self.watch.charge(&evidence, Cost { files, reads, sweep: self.sweep_cost, ..Cost::default() });
                 self.tell(evidence);
                 self.orders.push(order);
             }
@@ -188,7 +199,10 @@ impl Rig {
 
     fn answer(&mut self, order: &Order) -> Evidence {
         match order {
-            Order::Look(id, order) => Evidence::Look(*id, self.session.look(order).0),
+            Order::Look(id, order) => {
+                let open = || Session::new(Box::new(self.world.clone()), Some(Pid(std::process::id())));
+                Evidence::Look(*id, self.sessions.entry(*id).or_insert_with(open).look(order).0)
+            }
             Order::Ports => Evidence::Ports(self.ports.clone()),
             Order::DeviceQps(device) => {
                 Evidence::DeviceQps(device.clone(), self.kernel.iter().map(|qp| (self.facts.pid, qp.clone())).collect())
