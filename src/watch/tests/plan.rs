@@ -170,7 +170,7 @@ fn brief_stalls_of_many_verbs_queues_do_not_pass_for_a_long_one() {
         for _ in 0..4 {
             (0..queues).for_each(|at| _ = rig.change(at, |queue| queue.post(1, true)));
             rig.run(6.0);
-            (0..queues).for_each(|at| _ = rig.change(at, SendQueue::drain));
+            (0..queues).for_each(|at| rig.change(at, SendQueue::drain));
             rig.run(1.0);
         }
         assert_eq!(rig.kinds(), [], "{queues} queues at {cpu_budget}%");
