@@ -32,7 +32,7 @@ const LONGEST_BACK_OFF: Duration = Duration::from_secs(16);
 pub struct Overdraft(f64);
 
 impl Overdraft {
-    const AIM: f64 = 0.96;
+    const AIM: f64 = 0.93;
     const LARGEST: f64 = 10.0;
     /// Clients and bursts cost CPU too, and must not be able to stop the watching.
     const DEEPEST_CUT: f64 = 0.35;
@@ -266,6 +266,6 @@ mod tests {
             }
             (100.0 * overdraft.leaves()).round()
         };
-        assert_eq!([0.0, 0.24, 20.0].map(settled), [100.0, 80.0, 65.0]);
+        assert_eq!([0.0, 0.21, 20.0].map(settled), [100.0, 80.0, 65.0]);
     }
 }
