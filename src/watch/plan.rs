@@ -154,7 +154,8 @@ impl Process {
         let list = routine && Some(now) >= listing_due || ending && pace.back_off.is_zero();
 
         let mut reads = self.pressing_reads(routine, context);
-        let part = self.pace.through_files as f64 / self.queues.len().max(1) as f64;
+        // Its first queues may all need their files, and the savings must be there for them.
+        let part = if self.queues.is_empty() { 1.0 } else { self.pace.through_files as f64 / self.queues.len() as f64 };
         self.pace.files.earn(now, Pace::files_rate(share, part));
         if (routine || self.pace.unexamined > 0) && (list || !paused) {
             // A process that looks hung has no work to disturb.

@@ -209,3 +209,10 @@ fn a_streaming_job_that_hangs_whole_is_reported_before_a_round_of_its_ranks_is_o
         assert_eq!(rig.kinds().first(), Some(&EventKind::Stuck), "after {streams_for} s");
     }
 }
+
+#[test]
+fn a_new_process_with_few_queues_is_examined_at_once_on_a_small_share() {
+    let mut rig = node(frugal(false), 16);
+    rig.run(2.0);
+    assert_eq!(rig.report().counts.idle, 16);
+}
