@@ -65,14 +65,17 @@ pub struct Rig {
 
 impl Rig {
     pub fn start(shape: Shape, cpu_budget: f64) -> Self {
-        if shape.method == Method::Direct {
-            return Self::tuned(shape, 1.0, &format!("cpu_budget = {cpu_budget}"));
-        }
-        // At 1% of a core the first round through the files of a large node takes many minutes, so it is hurried.
-        let rig = Self::tuned(shape, 1.0, HURRY);
-        let config = std::fs::read_to_string(&rig.daemon.config_file).unwrap();
-        std::fs::write(&rig.daemon.config_file, config.replace(HURRY, "")).unwrap();
-        signal(rig.daemon.pid(), Signal::HUP);
+        let rig = match shape.method {
+            Method::Direct => Self::tuned(shape, 1.0, &format!("cpu_budget = {cpu_budget}")),
+            // At 1% of a core the first round through the files of a large node takes many minutes, so it is hurried.
+            Method::Vfs => {
+                let rig = Self::tuned(shape, 1.0, HURRY);
+                let config = std::fs::read_to_string(&rig.daemon.config_file).unwrap();
+                std::fs::write(&rig.daemon.config_file, config.replace(HURRY, "")).unwrap();
+                signal(rig.daemon.pid(), Signal::HUP);
+                rig
+            }
+        };
         // For it to spend the budget that it has saved, and to learn what a read costs at this pace.
         std::thread::sleep(Duration::from_secs(if shape.ranks() > 1 { 60 } else { 10 }));
         rig
