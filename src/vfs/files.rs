@@ -2,10 +2,11 @@
 
 use std::ffi::{OsStr, OsString};
 use std::io;
+use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{Dir, Mode, OFlags, open};
+use rustix::fs::{Mode, OFlags, RawDir, open};
 use rustix::io::Errno;
 
 use super::listing::MOST_QUEUES;
@@ -31,7 +32,11 @@ impl Tree for Files {
     /// By name alone: UCX gives no entry's type, and asking for it would cost a request each.
     fn list(&mut self, dir: &Path) -> io::Result<Vec<OsString>> {
         let mut names = Vec::new();
-        for entry in Dir::new(open(self.root.join(dir), READING | OFlags::DIRECTORY, Mode::empty())?)? {
+        let mut buffer = [MaybeUninit::uninit(); 8192];
+        // Other directory readers take `ENOENT` for the end, which would show a closed endpoint as one without files.
+        let mut entries =
+            RawDir::new(open(self.root.join(dir), READING | OFlags::DIRECTORY, Mode::empty())?, &mut buffer);
+        while let Some(entry) = entries.next() {
             match entry?.file_name().to_bytes() {
                 b"." | b".." => {}
                 _ if names.len() == MOST_QUEUES => return Err(Errno::FBIG.into()),
@@ -75,5 +80,23 @@ impl Tree for Files {
             Ok(_) | Err(Errno::NOSYS) => Ok(()),
             Err(error) => Err(error.into()),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsRawFd;
+
+    use super::*;
+
+    #[test]
+    fn a_directory_that_opens_but_has_gone_is_not_listed_as_empty() {
+        let dir = tempfile::tempdir().unwrap();
+        // The descriptor keeps it within reach, as the kernel's cache keeps an endpoint that UCX has destroyed.
+        let held = std::fs::File::open(&dir).unwrap();
+        let mut tree = Files::new(format!("/proc/self/fd/{}", held.as_raw_fd()).into(), false);
+        assert!(tree.list(Path::new(".")).unwrap().is_empty());
+        dir.close().unwrap();
+        assert_eq!(tree.list(Path::new(".")).map_err(|error| error.kind()), Err(io::ErrorKind::NotFound));
     }
 }
