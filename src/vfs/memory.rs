@@ -40,13 +40,14 @@ pub fn sweep(
     each: impl FnMut(usize, &[u8]),
 ) -> Result<(), Errno> {
     thread_local! {
-        static BYTES: RefCell<Vec<u8>> = RefCell::new(vec![0; BYTES_A_CALL + BRIDGED_GAP + 2 * WINDOW]);
+        /// Only as large as sweeps have needed: threads come and go, and each would leave a hole of its size in the heap.
+        static BYTES: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
     }
     BYTES.with_borrow_mut(|bytes| sweep_through(bytes, pid, endpoints, span, each))
 }
 
 fn sweep_through(
-    bytes: &mut [u8],
+    bytes: &mut Vec<u8>,
     pid: Pid,
     endpoints: &[(usize, u64)],
     span: Range<usize>,
@@ -76,6 +77,7 @@ fn sweep_through(
             }
             places.push(total - length);
         }
+        bytes.resize(bytes.len().max(total), 0);
         let copied = match copy(pid, &ranges, &mut bytes[..total]) {
             Err(Errno::EFAULT) => 0,
             copied => copied?,
