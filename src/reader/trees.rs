@@ -108,6 +108,12 @@ impl Target {
 
     fn open(&self) -> io::Result<Session> {
         let address = &self.address;
+        if is_behind_closed_process(address) {
+            return Err(io::Error::other(
+                "its tree is in a private mount namespace, and the process is closed to its own user (not dumpable): \
+                 start it without setuid or file capabilities, or in the node's mount namespace",
+            ));
+        }
         let tree = match (address.source, address.pid) {
             (Source::Bridge, Some(pid)) => crate::bridge::connect(pid)?,
             (source, _) => Box::new(Files::new(PathBuf::from(&address.root), source == Source::Mount)),
@@ -126,6 +132,15 @@ impl Target {
         }
         true
     }
+}
+
+/// Another namespace is reached through the process's `root` link. Reading the link touches no file system.
+fn is_behind_closed_process(address: &Address) -> bool {
+    let link =
+        address.pid.map(|pid| format!("/proc/{pid}/root")).filter(|link| Path::new(&address.root).starts_with(link));
+    link.is_some_and(|link| {
+        std::fs::read_link(link).is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied)
+    })
 }
 
 /// A tree that notes when each request is made.

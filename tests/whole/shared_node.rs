@@ -15,6 +15,18 @@ use crate::support::ucx::{PERFTEST_LOOP, Ucx};
 use crate::support::{QPWATCH, Running, scratch, wait_for};
 
 #[test]
+fn a_closed_process_in_a_private_namespace_is_denied_with_the_cause() {
+    isolated(|| {
+        let closed = || Node::with("--closed-memory --ranks 1").user(USERS[0]);
+        let (shared, private) = (closed().start(), closed().private_mounts().start());
+        let (code, report) = look(&mut check());
+        let seen = [&shared, &private].map(|node| process(&report, node.pid(0)));
+        assert_eq!((code, json!(seen.map(|it| &it["visibility"]))), (3, json!(["observed", "denied"])), "{report}");
+        assert!(seen[1]["reason"].as_str().unwrap().contains("not dumpable"), "{report}");
+    });
+}
+
+#[test]
 fn one_check_finds_every_stall_and_names_the_processes_that_do_not_answer() {
     isolated(|| {
         let first = Node::with("--job 11").user(USERS[0]).named("lmp").start();
