@@ -2,7 +2,7 @@
 
 use std::io::IoSliceMut;
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::Pid;
@@ -59,15 +59,15 @@ pub fn file(bench: &mut Bench) {
 pub fn sweep(bench: &mut Bench) {
     let shape = Shape { qps: 128_000, traffic: Traffic::Idle, method: Method::Direct };
     let Rig { daemon, node, .. } = Rig::tuned(shape, SWEEP_ROUND, "cpu_budget = 25");
-    let meter = Meter::start(daemon.pid());
-    std::thread::sleep(bench.args.window / 3);
+    let (meter, end) = (Meter::start(daemon.pid()), Instant::now() + bench.args.window / 3);
+    // Few dumps, off the sweeps' beat and while the meter runs: their cost comes out of the budget, and slows the sweeps.
+    let mut ages = Vec::new();
+    while Instant::now() < end {
+        std::thread::sleep(Duration::from_millis(797));
+        ages.extend(rig::look_ages(&daemon.dump()));
+    }
     let share = meter.percent() / 100.0;
     // A look's age rises evenly from zero to the time between sweeps, so that time is twice its mean.
-    let mut ages = Vec::new();
-    for _ in 0..100 {
-        ages.extend(rig::look_ages(&daemon.dump()));
-        std::thread::sleep(Duration::from_millis(37));
-    }
     let period = (2.0 * ages.iter().sum::<f64>() / ages.len() as f64).max(SWEEP_ROUND);
     drop(daemon);
 
