@@ -125,12 +125,15 @@ impl Crew {
         // A user's reader counts only for the looks that it was sent.
         let wanted = match (&reply, ids) {
             (_, None) => true,
-            (Reply::Evidence(Evidence::Look(id, _), _), _) => post.awaited.remove(id) | post.silent.remove(id),
+            (Reply::Look(id, ..), _) => post.awaited.remove(id) | post.silent.remove(id),
             (Reply::Evidence(Evidence::Silent(id), _), _) => post.awaited.remove(id) && post.silent.insert(*id),
             _ => false,
         };
         (post.expected, post.reprieves) = ((!post.awaited.is_empty()).then_some(now), 0);
         match reply {
+            Reply::Look(id, look, cost) if wanted => {
+                self.gathered.evidence.push((Evidence::Look(id, look.unpack()), cost))
+            }
             Reply::Evidence(evidence, cost) if wanted => self.gathered.evidence.push((evidence, cost)),
             Reply::Findings(findings) if wanted => self.take_findings(findings),
             _ => {}

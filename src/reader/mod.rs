@@ -4,6 +4,7 @@
 //! scout, which keeps the parent's privileges to search the node and read ports and activity.
 
 pub mod child;
+mod packed;
 pub mod protocol;
 mod scout;
 mod trees;

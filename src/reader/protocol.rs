@@ -4,6 +4,7 @@ use anyhow::ensure;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::packed::PackedLook;
 use crate::node::discovery::{Address, Findings, Search};
 use crate::watch::evidence::{Evidence, ProcId};
 use crate::watch::order::{Cost, Order};
@@ -23,6 +24,8 @@ pub enum Request {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Reply {
+    Look(ProcId, PackedLook, Cost),
+    /// Of any other kind.
     Evidence(Evidence, Cost),
     /// From the scout, whenever they change.
     Findings(Findings),

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use super::packed::PackedLook;
 use super::protocol::{Reply, Request};
 use super::wire::{Outbox, Wire};
 use crate::node::discovery::{Address, is_exiting};
@@ -99,7 +100,7 @@ impl Target {
         // Under the lock, so that word of its silence cannot follow its answer.
         let (mut flight, before) = (lock(&self.flight), thread_cpu_time());
         cost.sweep += flight.sending;
-        outbox.hold(&Reply::Evidence(Evidence::Look(id, look), cost));
+        outbox.hold(&Reply::Look(id, PackedLook::of(look), cost));
         if !others.has_waiting_work() {
             outbox.flush();
         }

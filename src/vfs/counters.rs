@@ -64,25 +64,48 @@ pub struct Constants {
     pub number: Option<QpNum>,
 }
 
-/// Reads as little as `extent` allows. `get` gives one value, from a file or from memory.
+/// One queue's values, from its files or from memory. A sweep inlines all of this, once for each of 128,000 queues.
+pub trait Values {
+    type Error: From<Fault>;
+
+    fn get(&mut self, field: Field) -> Result<u32, Self::Error>;
+
+    #[inline(always)]
+    fn half(&mut self, field: Field) -> Result<u16, Self::Error> {
+        Ok(self.get(field)? as u16)
+    }
+}
+
+impl<E: From<Fault>, F: FnMut(Field) -> Result<u32, E>> Values for F {
+    type Error = E;
+
+    fn get(&mut self, field: Field) -> Result<u32, E> {
+        self(field)
+    }
+}
+
+/// Reads as little as `extent` allows.
 /// The number comes back only if it was read now.
-pub fn read<E: From<Fault>>(
+#[inline(always)]
+pub fn read<V: Values>(
     kind: Kind,
     extent: Extent,
     known: &mut Constants,
-    get: &mut impl FnMut(Field) -> Result<u32, E>,
-) -> Result<(Reading, Option<QpNum>), E> {
+    values: &mut V,
+) -> Result<(Reading, Option<QpNum>), V::Error> {
     if extent == Extent::Whole {
         known.bb_max = None;
     }
-    if matches!(kind, Kind::Mlx5 { dci: true, .. }) && known.number.is_none() && QpNum(get(Field::QpNum)?) == UNMADE {
+    if matches!(kind, Kind::Mlx5 { dci: true, .. })
+        && known.number.is_none()
+        && QpNum(values.get(Field::QpNum)?) == UNMADE
+    {
         return Ok((Reading::Dormant, None));
     }
-    let mut half = |field| get(field).map(|bits| bits as u16);
     let reading = match kind {
-        Kind::Mlx5 { hw_ci, dci } => mlx5(hw_ci, dci, extent, known, &mut half)?,
-        Kind::Verbs => verbs(&mut half)?,
-        Kind::Ud => return Ok((ud(extent, &mut half)?, None)),
+        Kind::Mlx5 { hw_ci, dci } => mlx5(hw_ci, dci, extent, known, values)?,
+        Kind::Verbs => verbs(values)?,
+        Kind::Ud => return Ok((ud(extent, values)?, None)),
     };
     // An idle queue that has changed may be a new one at the old address.
     let woken =
@@ -91,22 +114,23 @@ pub fn read<E: From<Fault>>(
         return Ok((reading, None));
     }
     // Last, so that a new queue's counters are never taken for the old one's recovery.
-    known.number = Some(QpNum(get(Field::QpNum)?)).filter(|number| *number != UNMADE);
+    known.number = Some(QpNum(values.get(Field::QpNum)?)).filter(|number| *number != UNMADE);
     Ok(known.number.map_or((Reading::Dormant, None), |number| (reading, Some(number))))
 }
 
-fn mlx5<E: From<Fault>>(
+#[inline(always)]
+fn mlx5<V: Values>(
     hw_ci: bool,
     dci: bool,
     extent: Extent,
     known: &mut Constants,
-    get: &mut impl FnMut(Field) -> Result<u16, E>,
-) -> Result<Reading, E> {
-    let pi = Index(get(Field::PrevSwPi)?);
+    values: &mut V,
+) -> Result<Reading, V::Error> {
+    let pi = Index(values.half(Field::PrevSwPi)?);
     if extent == (Extent::Since { pi, settled: true }) {
         return Ok(Reading::Unmoved);
     }
-    let bb_max = known.bb_max.map_or_else(|| get(Field::BbMax), Ok)?;
+    let bb_max = if let Some(known) = known.bb_max { known } else { values.half(Field::BbMax)? };
     if !(1..=i16::MAX.cast_unsigned()).contains(&bb_max) {
         return Err(Fault::Impossible.into());
     }
@@ -115,11 +139,14 @@ fn mlx5<E: From<Fault>>(
     if matches!(extent, Extent::Since { pi: before, .. } if pi.past(before) > capacity) {
         return Ok(Reading::Counters(Counters::Posting { pi, capacity }));
     }
-    let outstanding =
-        if hw_ci { pi.past(Index(get(Field::HwCi)?)) } else { bb_max.wrapping_sub(get(Field::Available)?) };
-    let unsignalled = if outstanding > 0 && !dci { Some(get(Field::Unsignaled)?) } else { None };
-    let signalled = if unsignalled > Some(0) { Some(Index(get(Field::SigPi)?)) } else { None };
-    let again = if outstanding > 0 { Index(get(Field::PrevSwPi)?) } else { pi };
+    let outstanding = if hw_ci {
+        pi.past(Index(values.half(Field::HwCi)?))
+    } else {
+        bb_max.wrapping_sub(values.half(Field::Available)?)
+    };
+    let unsignalled = if outstanding > 0 && !dci { Some(values.half(Field::Unsignaled)?) } else { None };
+    let signalled = if unsignalled > Some(0) { Some(Index(values.half(Field::SigPi)?)) } else { None };
+    let again = if outstanding > 0 { Index(values.half(Field::PrevSwPi)?) } else { pi };
     match () {
         _ if again != pi => Ok(Reading::Counters(Counters::Posting { pi: again, capacity })),
         _ if outstanding > capacity => Err(Fault::Impossible.into()),
@@ -127,25 +154,27 @@ fn mlx5<E: From<Fault>>(
     }
 }
 
-fn verbs<E: From<Fault>>(get: &mut impl FnMut(Field) -> Result<u16, E>) -> Result<Reading, E> {
-    let available = get(Field::Available)?.cast_signed();
+#[inline(always)]
+fn verbs<V: Values>(values: &mut V) -> Result<Reading, V::Error> {
+    let available = values.half(Field::Available)?.cast_signed();
     if available < -OVERDRAFT.cast_signed() {
         return Err(Fault::Impossible.into());
     }
-    Ok(Reading::Counters(Counters::Verbs { available, unsignalled: get(Field::Unsignaled)? }))
+    Ok(Reading::Counters(Counters::Verbs { available, unsignalled: values.half(Field::Unsignaled)? }))
 }
 
-fn ud<E: From<Fault>>(extent: Extent, get: &mut impl FnMut(Field) -> Result<u16, E>) -> Result<Reading, E> {
+#[inline(always)]
+fn ud<V: Values>(extent: Extent, values: &mut V) -> Result<Reading, V::Error> {
     if let Extent::Since { pi, settled: true } = extent
-        && Index(get(Field::Psn)?).back(1) == pi
+        && Index(values.half(Field::Psn)?).back(1) == pi
     {
         return Ok(Reading::Unmoved);
     }
-    if u32::from(get(Field::Flags)?) & UD_CLOSED != 0 {
+    if u32::from(values.half(Field::Flags)?) & UD_CLOSED != 0 {
         return Ok(Reading::Dormant);
     }
     // In this order, an acknowledgement cannot overtake the packet that it is for.
-    let (acked, psn) = (Index(get(Field::AckedPsn)?), Index(get(Field::Psn)?));
+    let (acked, psn) = (Index(values.half(Field::AckedPsn)?), Index(values.half(Field::Psn)?));
     if psn.back(1).past(acked) > i16::MAX.cast_unsigned() {
         return Err(Fault::Impossible.into());
     }

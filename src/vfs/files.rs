@@ -25,6 +25,9 @@ impl Files {
     }
 }
 
+/// From Linux 6.16 FUSE fills this in one round trip. Earlier kernels take one for each page.
+const LISTING_BUFFER: usize = 64 << 10;
+
 /// No link is followed, and a FIFO in a plain directory does not hold the reader.
 const READING: OFlags = OFlags::NOFOLLOW.union(OFlags::NONBLOCK).union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
 
@@ -32,7 +35,7 @@ impl Tree for Files {
     /// By name alone: UCX gives no entry's type, and asking for it would cost a request each.
     fn list(&mut self, dir: &Path) -> io::Result<Vec<OsString>> {
         let mut names = Vec::new();
-        let mut buffer = [MaybeUninit::uninit(); 8192];
+        let mut buffer = [MaybeUninit::uninit(); LISTING_BUFFER];
         // Other directory readers take `ENOENT` for the end, which would show a closed endpoint as one without files.
         let mut entries =
             RawDir::new(open(self.root.join(dir), READING | OFlags::DIRECTORY, Mode::empty())?, &mut buffer);

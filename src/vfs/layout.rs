@@ -27,7 +27,7 @@ fn width(field: Field) -> usize {
     if field == Field::QpNum { 4 } else { 2 }
 }
 
-#[inline]
+#[inline(always)]
 fn load(bytes: &[u8], at: usize, field: Field) -> Option<u32> {
     match field {
         Field::QpNum => Some(u32::from_ne_bytes(*bytes.get(at..)?.first_chunk()?)),
@@ -69,11 +69,16 @@ impl Layout {
     }
 
     /// The field's value, if all its candidates agree. `copy` begins `start` bytes into the endpoint.
-    #[inline]
+    #[inline(always)]
     pub fn value(&self, field: Field, copy: &[u8], start: usize) -> Option<u32> {
         let (first, others) = self.candidates[field as usize].as_ref()?.split_first()?;
-        let load = |at: u16| load(copy, usize::from(at).checked_sub(start)?, field);
-        load(*first).filter(|&value| others.iter().all(|&at| load(at) == Some(value)))
+        let value = load(copy, usize::from(*first).wrapping_sub(start), field)?;
+        for &at in others {
+            if load(copy, usize::from(at).wrapping_sub(start), field)? != value {
+                return None;
+            }
+        }
+        Some(value)
     }
 }
 

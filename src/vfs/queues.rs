@@ -5,7 +5,7 @@ use std::path::Path;
 
 use nix::errno::Errno;
 
-use super::counters::{self, Constants, Kind};
+use super::counters::{self, Constants, Kind, Values};
 use super::layout::{Layout, Lesson};
 use super::listing::{Listed, fault_of};
 use super::memory;
@@ -90,6 +90,22 @@ struct NotUnderstood;
 impl From<Fault> for NotUnderstood {
     fn from(_: Fault) -> Self {
         Self
+    }
+}
+
+/// An endpoint's bytes, from `start` on.
+struct Copied<'a> {
+    layout: &'a Layout,
+    bytes: &'a [u8],
+    start: usize,
+}
+
+impl Values for Copied<'_> {
+    type Error = NotUnderstood;
+
+    #[inline(always)]
+    fn get(&mut self, field: Field) -> Result<u32, NotUnderstood> {
+        self.layout.value(field, self.bytes, self.start).ok_or(NotUnderstood)
     }
 }
 
@@ -199,12 +215,13 @@ impl Queues {
     /// Samples every endpoint whose memory is understood, reading a few through their files to get there.
     pub fn sweep(&mut self, tree: &mut dyn Tree, pid: Pid, samples: &mut Vec<Sample>) -> io::Result<()> {
         self.direct.pause = self.direct.pause.saturating_sub(1);
-        let addresses = self.slots.iter().enumerate().filter_map(|(at, slot)| match slot.name {
-            Name::Endpoint(address) if slot.barred.is_none() => Some((at, address)),
-            _ => None,
-        });
-        let mut left = Vec::with_capacity(self.slots.len());
-        left.extend(addresses.take_while(|_| self.direct.pause == 0));
+        let slots = if self.direct.pause == 0 { &self.slots[..] } else { &[] };
+        let mut left = Vec::with_capacity(slots.len());
+        for (at, slot) in slots.iter().enumerate() {
+            if let (Name::Endpoint(address), None) = (&slot.name, slot.barred) {
+                left.push((at, *address));
+            }
+        }
         for _ in 0..MOST_LESSONS {
             self.sweep_some(pid, &mut left, samples);
             let Some(&(at, _)) =
@@ -230,10 +247,11 @@ impl Queues {
         let Some((kind, span)) = self.direct.kind.zip(self.direct.layout.span()) else { return };
         let (layout, start, begun) = (&self.direct.layout, span.start, samples.len());
         samples.reserve(left.len());
-        let swept = memory::sweep(pid, left, span, |at, copy| {
-            let mut get = |field| layout.value(field, copy, start).ok_or(NotUnderstood);
-            let number = get(Field::QpNum).ok().map(QpNum).filter(|_| kind != Kind::Verbs);
-            let Ok((reading, _)) = counters::read(kind, Extent::Counters, &mut Constants::default(), &mut get) else {
+        let swept = memory::sweep(pid, left, span, |at, bytes| {
+            let mut copied = Copied { layout, bytes, start };
+            let number = copied.get(Field::QpNum).ok().map(QpNum).filter(|_| kind != Kind::Verbs);
+            let Ok((reading, _)) = counters::read(kind, Extent::Counters, &mut Constants::default(), &mut copied)
+            else {
                 return;
             };
             let slot = &mut self.slots[at];

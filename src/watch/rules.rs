@@ -19,6 +19,7 @@ pub enum Owed {
 /// The rule that decides, in the words that `explain` and `reason` use.
 pub type Ruling = (Owed, &'static str);
 
+#[inline(always)]
 pub fn owed(counters: Counters, length: &QueueLength) -> Ruling {
     match counters {
         Counters::Mlx5 { outstanding: 0, .. } => (Owed::No, "nothing is outstanding"),
@@ -61,6 +62,7 @@ pub enum Step {
     Completed,
 }
 
+#[inline(always)]
 pub fn step(before: Counters, after: Counters) -> Step {
     use Counters::{Posting, Verbs};
     let still_if = |still| if still { Step::Still } else { Step::Completed };
@@ -85,6 +87,7 @@ pub fn step(before: Counters, after: Counters) -> Step {
 }
 
 /// How many sends or blocks were posted between two readings, at the least.
+#[inline(always)]
 pub fn posts(before: Counters, after: Counters) -> u16 {
     match (before, after) {
         (Counters::Verbs { available: had, unsignalled: was }, Counters::Verbs { available: has, unsignalled: is }) => {
