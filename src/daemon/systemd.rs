@@ -11,10 +11,12 @@ use crate::report::{Scope, print, text};
 /// A process that never answers must not hold up the boot.
 const READY_AT_THE_LATEST: Duration = Duration::from_secs(5);
 const STATUS_EVERY: Duration = Duration::from_secs(10);
+/// Counting the queues takes time, so with 128,000 of them the status is renewed once a minute.
+const STATUS_FOR_A_QUEUE: Duration = Duration::from_micros(400);
 
 enum Word {
     Ready(String),
-    Alive(String),
+    Alive(Option<String>),
     Stopping,
 }
 
@@ -24,6 +26,7 @@ pub struct Manager {
     period: Duration,
     started: Instant,
     last_told: Option<Instant>,
+    last_status: Instant,
 }
 
 impl Manager {
@@ -36,19 +39,24 @@ impl Manager {
             words = Some(sender);
         }
         let period = sd_notify::watchdog_enabled().map_or(STATUS_EVERY, |limit| STATUS_EVERY.min(limit / 4));
-        Ok(Self { words, period, started: Instant::now(), last_told: None })
+        Ok(Self { words, period, started: Instant::now(), last_told: None, last_status: Instant::now() })
     }
 
     /// Only a turn of the sampling loop feeds the watchdog, so a daemon that has stopped looking is restarted.
     pub fn turn(&mut self, hub: &Hub, settled: bool) {
         let Some(words) = &self.words else { return };
+        let age = self.last_status.elapsed();
+        let status_due = || age >= STATUS_FOR_A_QUEUE * hub.watch.borrow().size() as u32;
+        let mut status = || {
+            self.last_status = Instant::now();
+            text::plain(print::headline(&hub.overview(&Scope::default())).trim_end()).into_owned()
+        };
         let word = match self.last_told {
-            None if settled || self.started.elapsed() >= READY_AT_THE_LATEST => Word::Ready,
-            Some(told) if told.elapsed() >= self.period => Word::Alive,
+            None if settled || self.started.elapsed() >= READY_AT_THE_LATEST => Word::Ready(status()),
+            Some(told) if told.elapsed() >= self.period => Word::Alive(status_due().then(status)),
             _ => return,
         };
-        let status = text::plain(print::headline(&hub.overview(&Scope::default())).trim_end()).into_owned();
-        if words.try_send(word(status)).is_ok() {
+        if words.try_send(word).is_ok() {
             self.last_told = Some(Instant::now());
         }
     }
@@ -64,7 +72,8 @@ fn tell(word: Word) {
     // A manager that cannot be reached is no reason to stop watching.
     let _ = match &word {
         Word::Ready(status) => sd_notify::notify(&[NotifyState::Ready, NotifyState::Status(status)]),
-        Word::Alive(status) => sd_notify::notify(&[NotifyState::Watchdog, NotifyState::Status(status)]),
+        Word::Alive(None) => sd_notify::notify(&[NotifyState::Watchdog]),
+        Word::Alive(Some(status)) => sd_notify::notify(&[NotifyState::Watchdog, NotifyState::Status(status)]),
         Word::Stopping => sd_notify::notify(&[NotifyState::Stopping]),
     };
 }

@@ -33,14 +33,14 @@ pub struct PackedLook {
 impl PackedLook {
     pub fn of(mut look: Look) -> Self {
         let samples = std::mem::take(&mut look.samples);
-        let mut records = vec![Record::default(); samples.len()];
-        for (sample, record) in samples.iter().zip(&mut records) {
+        let mut records = vec![0; size_of::<Record>() * samples.len()];
+        for (sample, record) in samples.iter().zip(records.as_chunks_mut().0) {
             match pack(sample) {
                 Some(packed) => *record = packed,
                 None => look.samples.push(*sample),
             }
         }
-        Self { rest: look, records: records.into_flattened() }
+        Self { rest: look, records }
     }
 
     pub fn unpack(mut self) -> Look {

@@ -1,7 +1,7 @@
 //! A user's reader: carries out looks at that user's trees, and notices those that do not answer.
 
 use std::collections::HashMap;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
@@ -159,6 +159,10 @@ impl Clocked {
 impl Tree for Clocked {
     fn list(&mut self, dir: &Path) -> io::Result<Vec<OsString>> {
         self.tree().list(dir)
+    }
+
+    fn list_many(&mut self, dir: &Path, each: &mut dyn FnMut(&OsStr)) -> io::Result<()> {
+        self.tree().list_many(dir, each)
     }
 
     fn read(&mut self, file: &Path, into: &mut [u8]) -> io::Result<usize> {

@@ -23,30 +23,39 @@ impl Files {
     pub fn new(root: PathBuf, mounted: bool) -> Self {
         Self { root, direct: mounted }
     }
+
+    /// By name alone: UCX gives no entry's type, and asking for it would cost a request each.
+    fn entries(&self, dir: &Path, buffer: &mut [MaybeUninit<u8>], each: &mut dyn FnMut(&OsStr)) -> io::Result<()> {
+        // Other directory readers take `ENOENT` for the end, which would show a closed endpoint as one without files.
+        let mut entries = RawDir::new(open(self.root.join(dir), READING | OFlags::DIRECTORY, Mode::empty())?, buffer);
+        let mut count = 0;
+        while let Some(entry) = entries.next() {
+            match entry?.file_name().to_bytes() {
+                b"." | b".." => continue,
+                _ if count == MOST_QUEUES => return Err(Errno::FBIG.into()),
+                name => each(OsStr::from_bytes(name)),
+            }
+            count += 1;
+        }
+        Ok(())
+    }
 }
 
-/// From Linux 6.16 FUSE fills this in one round trip. Earlier kernels take one for each page.
-const LISTING_BUFFER: usize = 64 << 10;
+/// Recent kernels have FUSE fill this in one round trip. Older ones take one for each page.
+const LONG_LISTING: usize = 48 << 10;
 
 /// No link is followed, and a FIFO in a plain directory does not hold the reader.
 const READING: OFlags = OFlags::NOFOLLOW.union(OFlags::NONBLOCK).union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
 
 impl Tree for Files {
-    /// By name alone: UCX gives no entry's type, and asking for it would cost a request each.
     fn list(&mut self, dir: &Path) -> io::Result<Vec<OsString>> {
         let mut names = Vec::new();
-        let mut buffer = [MaybeUninit::uninit(); LISTING_BUFFER];
-        // Other directory readers take `ENOENT` for the end, which would show a closed endpoint as one without files.
-        let mut entries =
-            RawDir::new(open(self.root.join(dir), READING | OFlags::DIRECTORY, Mode::empty())?, &mut buffer);
-        while let Some(entry) = entries.next() {
-            match entry?.file_name().to_bytes() {
-                b"." | b".." => {}
-                _ if names.len() == MOST_QUEUES => return Err(Errno::FBIG.into()),
-                name => names.push(OsStr::from_bytes(name).to_owned()),
-            }
-        }
+        self.entries(dir, &mut [MaybeUninit::uninit(); 4096], &mut |name| names.push(name.to_owned()))?;
         Ok(names)
+    }
+
+    fn list_many(&mut self, dir: &Path, each: &mut dyn FnMut(&OsStr)) -> io::Result<()> {
+        self.entries(dir, &mut Box::new_uninit_slice(LONG_LISTING), each)
     }
 
     fn read(&mut self, file: &Path, into: &mut [u8]) -> io::Result<usize> {

@@ -90,8 +90,8 @@ fn attempt<T>(outcome: io::Result<T>) -> io::Result<Result<T, Fault>> {
 fn list_iface(tree: &mut dyn Tree, dir: String, bad: Option<Fault>) -> io::Result<Listed> {
     let path = Path::new(&dir);
     let mut queues = Vec::new();
-    let mut add = |below: &str, names: Result<Vec<std::ffi::OsString>, Fault>| match names {
-        Ok(names) => queues.extend(names.iter().map(|name| queue_name(below, name))),
+    let mut add = |below: &str, listed: Result<Vec<_>, Fault>| match listed {
+        Ok(mut listed) => queues.append(&mut listed),
         Err(Fault::Vanished) => {}
         Err(fault) => queues.push((Name::Other(below.into()), Some(fault))),
     };
@@ -101,14 +101,17 @@ fn list_iface(tree: &mut dyn Tree, dir: String, bad: Option<Fault>) -> io::Resul
         Ok(entries) => {
             let has = |name| entries.iter().any(|entry| entry == name);
             if has("ep") {
-                add("ep", attempt(tree.list(&path.join("ep")))?);
+                add("ep", attempt(queues_in(tree, path, "ep"))?);
             }
             // From 1.19 the pools hold settings, and links to only some of the DCIs.
             if has("dci") {
-                add("dci", attempt(tree.list(&path.join("dci")))?);
+                add("dci", attempt(queues_in(tree, path, "dci"))?);
             } else if has("dci_pool") {
                 let dcis = tree.grandchildren(&path.join("dci_pool"));
-                add("dci_pool", attempt(dcis.map(|dcis| dcis.into_iter().map(Into::into).collect()))?);
+                add(
+                    "dci_pool",
+                    attempt(dcis.map(|dcis| dcis.iter().map(|dci| queue_name("dci_pool", dci.as_os_str())).collect()))?,
+                );
             }
         }
     }
@@ -117,14 +120,24 @@ fn list_iface(tree: &mut dyn Tree, dir: String, bad: Option<Fault>) -> io::Resul
     Ok(Listed { dir, queues })
 }
 
+fn queues_in(tree: &mut dyn Tree, iface: &Path, below: &str) -> io::Result<Vec<(Name, Option<Fault>)>> {
+    let mut queues = Vec::new();
+    tree.list_many(&iface.join(below), &mut |name| queues.push(queue_name(below, name)))?;
+    Ok(queues)
+}
+
+/// Only where the address prints back as the very same name.
+fn address(name: &[u8]) -> Option<u64> {
+    let digits = name.strip_prefix(b"0x").filter(|digits| matches!(digits.len(), 1..=16) && digits[0] != b'0')?;
+    digits.iter().try_fold(0, |address, &digit| match digit {
+        b'0'..=b'9' => Some(address << 4 | u64::from(digit - b'0')),
+        b'a'..=b'f' => Some(address << 4 | u64::from(digit - b'a' + 10)),
+        _ => None,
+    })
+}
+
 fn queue_name(below: &str, name: &OsStr) -> (Name, Option<Fault>) {
-    // Only where the address prints back as the very same name.
-    let digits = name.to_str().and_then(|name| name.strip_prefix("0x")).filter(|digits| {
-        below == "ep"
-            && !digits.starts_with('0')
-            && digits.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'))
-    });
-    match digits.and_then(|digits| u64::from_str_radix(digits, 16).ok()) {
+    match address(name.as_bytes()).filter(|_| below == "ep") {
         Some(address) => (Name::Endpoint(address), None),
         None => {
             let (name, bad) = text(name);
@@ -146,4 +159,19 @@ pub fn device(tree: &mut dyn Tree, iface: &str) -> Option<String> {
     let name = target.file_name()?.to_str()?;
     // A device that is opened twice has the second one's address added.
     Some(name.rsplit_once("_0x").map_or(name, |(device, _)| device).chars().take(64).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_is_an_address_only_if_that_prints_back_as_the_name() {
+        for value in [1, 0x55d0_9abc_def0, u64::MAX] {
+            assert_eq!(address(format!("{value:#x}").as_bytes()), Some(value));
+        }
+        for name in ["", "0x", "0x0", "0x01", "0xA0", "0X10", "10", "0x+1", "0x1g", "0x10000000000000000"] {
+            assert_eq!(address(name.as_bytes()), None, "{name}");
+        }
+    }
 }

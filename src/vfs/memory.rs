@@ -83,6 +83,10 @@ fn sweep_through(
             copied => copied?,
         };
         let whole = places.partition_point(|place| place + length <= copied);
+        // The copy has pushed most of itself out of the nearest cache. Loads that wait on nothing bring it back together.
+        std::hint::black_box(
+            places[..whole].iter().fold(0, |all, &place| all ^ bytes[place] ^ bytes[place + length - 1]),
+        );
         rest.iter()
             .zip(&places[..whole])
             .for_each(|(endpoint, &place)| each(endpoint.0, &bytes[place..place + length]));

@@ -6,7 +6,7 @@ use std::path::Path;
 use nix::errno::Errno;
 
 use super::counters::{self, Constants, Kind, Values};
-use super::layout::{Layout, Lesson};
+use super::layout::{Decoder, Layout, Lesson};
 use super::listing::{Listed, fault_of};
 use super::memory;
 use super::tree::Tree;
@@ -93,11 +93,10 @@ impl From<Fault> for NotUnderstood {
     }
 }
 
-/// An endpoint's bytes, from `start` on.
+/// An endpoint's bytes.
 struct Copied<'a> {
-    layout: &'a Layout,
+    decoder: &'a Decoder<'a>,
     bytes: &'a [u8],
-    start: usize,
 }
 
 impl Values for Copied<'_> {
@@ -105,7 +104,7 @@ impl Values for Copied<'_> {
 
     #[inline(always)]
     fn get(&mut self, field: Field) -> Result<u32, NotUnderstood> {
-        self.layout.value(field, self.bytes, self.start).ok_or(NotUnderstood)
+        self.decoder.value(field, self.bytes).ok_or(NotUnderstood)
     }
 }
 
@@ -117,6 +116,9 @@ impl Queues {
     /// Takes a new listing, keeps what is known of the queues that stay, and says whether it differs.
     pub fn relist(&mut self, listed: Listed) -> bool {
         let changed = !self.slots.iter().map(|slot| &slot.name).eq(listed.queues.iter().map(|queue| &queue.0));
+        if !changed && self.slots.iter().zip(&listed.queues).all(|(slot, queue)| slot.barred.or(queue.1).is_none()) {
+            return false;
+        }
         let mut old = std::mem::take(&mut self.slots).into_iter().peekable();
         self.slots.reserve_exact(listed.queues.len());
         for (name, barred) in listed.queues {
@@ -245,10 +247,10 @@ impl Queues {
     /// Samples those of `left` that can be, and takes them off it.
     fn sweep_some(&mut self, pid: Pid, left: &mut Vec<(usize, u64)>, samples: &mut Vec<Sample>) {
         let Some((kind, span)) = self.direct.kind.zip(self.direct.layout.span()) else { return };
-        let (layout, start, begun) = (&self.direct.layout, span.start, samples.len());
+        let (decoder, begun) = (&self.direct.layout.decoder(span.start), samples.len());
         samples.reserve(left.len());
         let swept = memory::sweep(pid, left, span, |at, bytes| {
-            let mut copied = Copied { layout, bytes, start };
+            let mut copied = Copied { decoder, bytes };
             let number = copied.get(Field::QpNum).ok().map(QpNum).filter(|_| kind != Kind::Verbs);
             let Ok((reading, _)) = counters::read(kind, Extent::Counters, &mut Constants::default(), &mut copied)
             else {

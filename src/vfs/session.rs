@@ -64,7 +64,7 @@ impl Session {
                 gauges = &[];
             }
             cost.listing = lap();
-        } else if reads.is_empty() {
+        } else if reads.is_empty() && !order.memory_only {
             self.tree.ping()?;
         }
 

@@ -1,6 +1,6 @@
 //! Where a tree comes from: a mount, a plain directory or the bridge.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -11,6 +11,12 @@ pub trait Tree: Send {
     /// Fills `into` from the start of the file, and says how far.
     fn read(&mut self, file: &Path, into: &mut [u8]) -> io::Result<usize>;
     fn link(&mut self, link: &Path) -> io::Result<PathBuf>;
+
+    /// `list`, for a directory that may hold thousands.
+    fn list_many(&mut self, dir: &Path, each: &mut dyn FnMut(&OsStr)) -> io::Result<()> {
+        self.list(dir)?.iter().for_each(|name| each(name));
+        Ok(())
+    }
 
     /// The directories two levels below `dir`, relative to it. Links and files are left out.
     fn grandchildren(&mut self, dir: &Path) -> io::Result<Vec<PathBuf>> {

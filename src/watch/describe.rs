@@ -48,6 +48,7 @@ impl Process {
     }
 
     /// What was last read of a process that is out of sight no longer holds, except that a stuck QP is stuck.
+    #[inline(always)]
     pub fn state_of(&self, queue: &Queue, observed: bool) -> Option<QpState> {
         let state = queue.state(&self.iface_of(queue).length)?;
         Some(if observed || state == QpState::Stuck { state } else { QpState::Unknown })

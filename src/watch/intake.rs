@@ -10,7 +10,7 @@ use super::queue::{Condition, Queue};
 use super::rules::SIGNAL_NEXT;
 use super::sample::{Counters, Fault, Reading};
 use super::stall::Told;
-use crate::report::EventKind;
+use crate::report::{EventKind, Method};
 use crate::units::Time;
 
 impl Process {
@@ -22,9 +22,8 @@ impl Process {
             let mut vanished = look.listing.as_ref().is_some_and(|listing| self.relist(listing, context));
             vanished |= self.take_samples(look, context) || look.churning;
             self.learn_lengths(&look.gauges);
-            self.stalled =
-                (0..).zip(&self.queues).filter(|(_, queue)| queue.stall.is_some()).map(|(at, _)| at).collect();
             self.answered = Some(context.now);
+            self.take_stock(context);
             self.note_look(look, vanished, context);
             self.judge(context);
         } else if look.trouble == Some(Trouble::Unmounted) {
@@ -94,7 +93,8 @@ impl Process {
 
     /// Says whether a queue turned out to have been closed.
     fn take_samples(&mut self, look: &Look, context: &mut Context) -> bool {
-        let (now, grace) = (context.now, context.grace());
+        let now = context.now;
+        let active_since = now.0.checked_sub(context.grace().as_nanos().div_ceil(1_000_000) as u64).map(Time);
         let mut vanished = false;
         // What had vanished and is listed again is a new queue at the old address.
         for queue in self
@@ -104,6 +104,9 @@ impl Process {
             .filter(|queue| queue.condition == Condition::Failed(Fault::Vanished))
         {
             queue.condition = Condition::Unexamined;
+        }
+        if look.swept {
+            self.queues.iter_mut().for_each(|queue| queue.notes.swept = false);
         }
         for sample in &look.samples {
             let at = sample.queue as usize;
@@ -118,7 +121,11 @@ impl Process {
                 sample.reading == Reading::Failed(Fault::Vanished) && (established || self.pace.back_off.is_zero());
             let queue = &mut self.queues[at];
             let iface = &mut self.ifaces[queue.iface as usize];
-            let outcome = queue.take(now, sample, &iface.length, grace);
+            let outcome = queue.take(now, sample, &iface.length, active_since);
+            match sample.method {
+                Method::Direct => queue.notes.swept = true,
+                Method::Vfs => queue.notes.files_read = now,
+            }
             iface.verbs |= queue.last.is_some_and(Counters::is_verbs);
             if outcome.completed {
                 self.progress += 1;

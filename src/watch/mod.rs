@@ -217,6 +217,7 @@ impl Watch {
     fn review(&mut self) {
         self.jobs.review(&self.processes, &mut self.context);
         shares::post_lookouts(&mut self.processes);
+        shares::even_out(&mut self.processes);
         for process in self.processes.values_mut() {
             let waits = process
                 .present_reading()

@@ -25,6 +25,8 @@ pub struct LookOrder {
     pub direct: bool,
     /// Read all queues from memory, as far as that works.
     pub sweep: bool,
+    /// With nothing to list or read, do not even see that the tree answers.
+    pub memory_only: bool,
     /// Queues to read through their files, most pressing first.
     pub reads: Vec<(u32, Extent)>,
     /// Interfaces whose `cq_available` is wanted.

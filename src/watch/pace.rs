@@ -6,16 +6,16 @@ use super::Context;
 use super::evidence::Look;
 use super::order::Cost;
 use super::process::Process;
-use super::queue::{Condition, Queue};
+use super::queue::Condition;
 use super::rules::Owed;
 use crate::units::Time;
 
-/// How the budget is divided. The rest pays for discovery, the jobs' states and the ports.
-const FOR_SWEEPS: f64 = 0.66;
-const FOR_LISTINGS: f64 = 0.15;
+/// How the budget is divided. `Overdraft` takes from all parts what discovery, the jobs' states and the ports need.
+const FOR_SWEEPS: f64 = 0.86;
+const FOR_LISTINGS: f64 = 0.09;
 const FOR_FILES: f64 = 0.02;
 /// In place of the sweeps' part, where memory cannot be read. It is less, as theirs includes the core's time.
-const FOR_FILES_ALONE: f64 = 0.62;
+const FOR_FILES_ALONE: f64 = 0.84;
 pub const FOR_ACTIVITY: f64 = 0.02;
 
 /// What it costs to wake a reader with an order.
@@ -24,6 +24,8 @@ const ROUND_TRIP: f64 = 10e-6;
 const FILES_A_LOOK: usize = 32;
 /// Unspent budget is kept for this long, so that a new process is examined at once.
 const SAVINGS: f64 = 30.0;
+/// Costs within this factor of the node's mean count as the mean.
+const ALIKE: f64 = 1.5;
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(16);
 
 /// What the daemon and its readers have used beyond the budget, in seconds of that budget. The parts above are
@@ -32,7 +34,7 @@ const LONGEST_BACK_OFF: Duration = Duration::from_secs(16);
 pub struct Overdraft(f64);
 
 impl Overdraft {
-    const AIM: f64 = 0.93;
+    const AIM: f64 = 0.97;
     const LARGEST: f64 = 10.0;
     /// Clients and bursts cost CPU too, and must not be able to stop the watching.
     const DEEPEST_CUT: f64 = 0.35;
@@ -65,17 +67,49 @@ impl Account {
 
 /// A running mean of seconds that one dear reading cannot throw far. The first reading replaces the guess.
 #[derive(Clone, Copy, Debug)]
-pub struct Mean(pub f64, u8);
+pub struct Mean(pub f64, u8, Option<f64>);
 
 impl Mean {
     pub fn guess(seconds: f64) -> Self {
-        Self(seconds, 0)
+        Self(seconds, 0, None)
+    }
+
+    /// Like processes cost the same but for noise, and the one that seems dearest would be read last.
+    pub fn even_out(&mut self, typical: f64) {
+        self.2 = Some(typical);
+    }
+
+    fn evened(self) -> f64 {
+        self.2.filter(|typical| (typical / ALIKE..typical * ALIKE).contains(&self.0)).unwrap_or(self.0)
     }
 
     pub fn take(&mut self, seconds: f64) {
         const REMEMBERED: u8 = 12;
         self.1 = (self.1 + 1).min(REMEMBERED);
         self.0 = (self.0 + (seconds.min(4.0 * self.0) - self.0) / f64::from(self.1)).max(1e-6);
+    }
+}
+
+/// Ranks start together, and would all be read in the same instant of each round. So one period is cut short.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Stagger {
+    /// The last period that was cut. One that is much longer has the ranks bunched again.
+    spread_over: Duration,
+}
+
+impl Stagger {
+    /// `phase`, from 0 to 1, is the process's own place in a round.
+    pub fn apply(self, period: Duration, phase: f64) -> Duration {
+        if self.is_due(period) { period.mul_f64(1.0 - phase) } else { period }
+    }
+
+    /// The period has run out.
+    pub fn pass(&mut self, period: Duration) {
+        self.spread_over = if self.is_due(period) { period } else { self.spread_over.min(2 * period) };
+    }
+
+    fn is_due(self, period: Duration) -> bool {
+        period > 2 * self.spread_over
     }
 }
 
@@ -87,7 +121,11 @@ pub struct Pace {
     /// The last routine look, which takes in all queues in their turn.
     pub routine: Option<Time>,
     pub ordered: Option<Time>,
+    /// The last order that the tree's server had to answer.
+    pub asked: Time,
     pub listed: Option<Time>,
+    pub looks: Stagger,
+    pub listings: Stagger,
     /// The pause between listings of a process whose directories are vanishing.
     pub back_off: Duration,
     pub vanished: Option<Time>,
@@ -103,6 +141,8 @@ pub struct Pace {
     pub period: Duration,
     /// Its extra weight, if it is its job's lookout.
     pub as_lookout: usize,
+    /// Its place among the processes that are read, from 0 to 1.
+    pub phase: f64,
     pub files: Account,
     pub sweep_cost: Mean,
     pub listing_cost: Mean,
@@ -118,7 +158,10 @@ impl Default for Pace {
             busy: false,
             routine: None,
             ordered: None,
+            asked: Time::default(),
             listed: None,
+            looks: Stagger::default(),
+            listings: Stagger::default(),
             back_off: Duration::ZERO,
             vanished: None,
             through_files: 0,
@@ -128,6 +171,7 @@ impl Default for Pace {
             stale: false,
             period: Duration::ZERO,
             as_lookout: 0,
+            phase: 0.0,
             files: Account::default(),
             sweep_cost: Mean::guess(200e-6),
             listing_cost: Mean::guess(600e-6),
@@ -177,11 +221,11 @@ impl Pace {
 
     /// Of one look that reads this many queues through their files.
     fn look_cost(&self, files: usize) -> f64 {
-        self.sweep_cost.0 + ROUND_TRIP + files as f64 * self.queue_cost.0
+        self.sweep_cost.evened() + ROUND_TRIP + files as f64 * self.queue_cost.0
     }
 
     pub fn listing_period(&self, share: f64, interval: Duration) -> Duration {
-        (2 * interval).max(self.back_off).max(period(self.listing_cost.0, share * FOR_LISTINGS))
+        (2 * interval).max(self.back_off).max(period(self.listing_cost.evened(), share * FOR_LISTINGS))
     }
 
     /// What its sampling leaves of its share, in cores.
@@ -214,33 +258,27 @@ fn period(cost: f64, rate: f64) -> Duration {
 }
 
 impl Process {
-    /// Notes which queues a look reached, and backs off if any had `vanished`.
-    pub fn note_look(&mut self, look: &Look, vanished: bool, context: &Context) {
-        if look.swept {
-            self.queues.iter_mut().for_each(|queue| queue.notes.swept = false);
-        }
-        for sample in &look.samples {
-            let Some(queue) = self.queues.get_mut(sample.queue as usize) else { continue };
-            match sample.method {
-                crate::report::Method::Direct => queue.notes.swept = true,
-                crate::report::Method::Vfs => queue.notes.files_read = context.now,
+    /// Sums up the queues after a look, in one pass.
+    pub fn take_stock(&mut self, context: &Context) {
+        let (mut through_files, mut unexamined, mut new_wait) = (0, 0, false);
+        let mut stalled = Vec::new();
+        for (at, queue) in self.queues.iter().enumerate() {
+            through_files += usize::from(!queue.notes.swept);
+            unexamined += usize::from(matches!(queue.condition, Condition::Unexamined));
+            if queue.stall.is_some() {
+                stalled.push(at as u32);
+            } else if !queue.moving && !queue.still && queue.seen == context.now {
+                new_wait |= self.owes(queue) == Some(Owed::Yes);
             }
         }
-        let begins_to_wait = |queue: &Queue| {
-            !queue.moving
-                && !queue.still
-                && queue.stall.is_none()
-                && queue.seen == context.now
-                && self.owes(queue) == Some(Owed::Yes)
-        };
-        self.pace.new_wait = self.pace.period > context.stuck_after() / 2 && self.queues.iter().any(begins_to_wait);
+        self.stalled = stalled;
+        (self.pace.through_files, self.pace.unexamined) = (through_files, unexamined);
+        self.pace.new_wait = new_wait && self.pace.period > context.stuck_after() / 2;
+    }
+
+    /// Backs off if any queue had `vanished`.
+    pub fn note_look(&mut self, look: &Look, vanished: bool, context: &Context) {
         let pace = &mut self.pace;
-        (pace.through_files, pace.unexamined) = self.queues.iter().fold((0, 0), |(files, unexamined), queue| {
-            (
-                files + usize::from(!queue.notes.swept),
-                unexamined + usize::from(queue.condition == Condition::Unexamined),
-            )
-        });
         if look.listed {
             pace.listed = Some(context.now);
             pace.back_off = match vanished {
@@ -262,7 +300,7 @@ mod tests {
         let settled = |unforeseen: f64| {
             let (mut overdraft, during) = (Overdraft::default(), Duration::from_secs(5));
             for _ in 0..100 {
-                overdraft.take(during.mul_f64(0.01 * (0.9 * overdraft.leaves() + unforeseen)), during, 0.01);
+                overdraft.take(during.mul_f64(0.01 * (0.94 * overdraft.leaves() + unforeseen)), during, 0.01);
             }
             (100.0 * overdraft.leaves()).round()
         };

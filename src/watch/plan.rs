@@ -23,6 +23,8 @@ const ALWAYS_FOLLOWED: usize = 8;
 const SHORTCUTS: u8 = 24;
 /// How often memory is checked against the files, at most.
 const CROSS_CHECK: Duration = Duration::from_secs(5);
+/// Where sweeps are far apart for want of budget, only so often is the tree asked whether it still answers.
+const LONGEST_UNASKED: Duration = Duration::from_secs(25);
 const RETRY_REFUSED: Duration = Duration::from_secs(10);
 
 impl Process {
@@ -43,7 +45,12 @@ impl Process {
             _ => self.pace.look_period(share, context.interval(), mostly_direct),
         };
         // A second look is what starts a stall's clock running, so it must not wait for a long round.
-        let period = if self.pace.new_wait { context.stuck_after() / 2 } else { self.pace.period };
+        let period = match self.pace.new_wait {
+            true => context.stuck_after() / 2,
+            false => {
+                self.pace.looks.apply(self.pace.period, self.pace.phase).max(context.interval().min(self.pace.period))
+            }
+        };
         let routine = self.pace.routine.map_or(context.now, |last| context.on_beat(last, period));
         let affordable =
             context.is_check() || self.pace.files.balance >= f64::from(Extent::Whole.weight()) * self.pace.queue_cost.0;
@@ -60,6 +67,7 @@ impl Process {
         let order = self.compose(routine <= context.now, share, context);
         if routine <= context.now {
             self.pace.routine = Some(context.now);
+            self.pace.looks.pass(self.pace.period);
         }
         (self.pace.busy, self.pace.ordered) = (true, Some(context.now));
         Ok(order)
@@ -147,11 +155,21 @@ impl Process {
             .any(|(queue, stall)| stall.doubted > 0 && self.needs_sample_at(queue, stall, context).is_some());
         // After a queue has vanished under a read, nothing is read in its turn until a new listing.
         let paused = pace.vanished > pace.listed;
+        let between_listings = pace.listing_period(share, context.interval());
         let listing_due = match pace.vanished.filter(|_| paused) {
             Some(vanished) => Some(vanished + pace.back_off.max(2 * context.interval())),
-            None => pace.listed.map(|time| context.on_beat(time, pace.listing_period(share, context.interval()))),
+            None => pace.listed.map(|time| {
+                let least = pace.back_off.max(2 * context.interval());
+                // Listings ride on routine looks, so the nearest one takes it.
+                let wait = pace.listings.apply(between_listings, pace.phase).saturating_sub(pace.period / 2);
+                context.on_beat(time, wait.max(least))
+            }),
         };
         let list = routine && Some(now) >= listing_due || ending && pace.back_off.is_zero();
+
+        if list {
+            self.pace.listings.pass(between_listings);
+        }
 
         let mut reads = self.pressing_reads(routine, context);
         // Its first queues may all need their files, and the savings must be there for them.
@@ -171,7 +189,13 @@ impl Process {
                 }
             }
         }
+        let ping = self.pace.period <= context.stuck_after() / 2 || now - self.pace.asked >= LONGEST_UNASKED;
+        let memory_only = !ping && !list && reads.is_empty() && self.pace.through_files < self.queues.len();
+        if !memory_only {
+            self.pace.asked = now;
+        }
         LookOrder {
+            memory_only,
             list,
             direct: context.rules.watch.direct,
             sweep: routine || !self.stalled.is_empty(),

@@ -1,7 +1,5 @@
 //! The state machine of one QP.
 
-use std::time::Duration;
-
 use super::evidence::Name;
 use super::keepalive::Keepalives;
 use super::length::QueueLength;
@@ -89,8 +87,8 @@ impl Queue {
         (renumbered || closed && self.last.is_some()) && (sample.method == Method::Vfs || self.stall.is_none())
     }
 
-    /// `grace` is how long after a completion the queue still counts as active.
-    pub fn take(&mut self, now: Time, sample: &Sample, length: &QueueLength, grace: Duration) -> Outcome {
+    /// A queue that has moved after `active_since` still counts as active.
+    pub fn take(&mut self, now: Time, sample: &Sample, length: &QueueLength, active_since: Option<Time>) -> Outcome {
         self.number = self.number.or(sample.number);
         let counters = match (sample.reading, self.last) {
             (Reading::Counters(counters), _) | (Reading::Unmoved, Some(counters)) => counters,
@@ -107,7 +105,7 @@ impl Queue {
             self.progressed = Some(now);
         }
         self.unproven = self.unproven && !outcome.moved && rules::owed(counters, length).0 != Owed::No;
-        self.moving = self.progressed.is_some_and(|time| now - time < grace || time == now);
+        self.moving = self.progressed.is_some_and(|time| Some(time) > active_since || time == now);
         self.initial_ci = self.initial_ci.or(counters.ci());
         (self.last, self.seen, self.method, self.condition) = (Some(counters), now, sample.method, Condition::Readable);
         outcome
@@ -182,11 +180,13 @@ impl Queue {
         self.stall.take()
     }
 
+    #[inline(always)]
     pub fn told(&self) -> Told {
         self.stall.as_ref().map_or(Told::Nothing, |stall| stall.told)
     }
 
     /// A queue that owed a completion still does until its consumer index moves.
+    #[inline(always)]
     pub fn ruling(&self, length: &QueueLength) -> Option<rules::Ruling> {
         let ruling = rules::owed(self.last?, length);
         match &self.stall {
@@ -198,6 +198,7 @@ impl Queue {
     }
 
     /// `None` for what is not a live queue.
+    #[inline(always)]
     pub fn state(&self, length: &QueueLength) -> Option<QpState> {
         let standing = self.stall.as_ref().map(|stall| stall.standing);
         Some(match (self.condition, self.ruling(length).map(|ruling| ruling.0)) {

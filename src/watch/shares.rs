@@ -10,7 +10,7 @@ use crate::report::Owner;
 /// A process weighs as much as this many queues.
 const PROCESS_WEIGHT: usize = 100;
 /// A lookout gets one part in this many of its job's weight on top of its own.
-const LOOKOUT_PART: usize = 20;
+const LOOKOUT_PART: usize = 64;
 
 impl Process {
     fn own_weight(&self) -> usize {
@@ -19,6 +19,23 @@ impl Process {
 
     pub fn weight(&self) -> usize {
         self.own_weight() + self.pace.as_lookout
+    }
+}
+
+/// Gives each process its place in a round, and what a process of its size costs on this node.
+pub fn even_out(processes: &mut BTreeMap<ProcId, Process>) {
+    let (mut count, mut weight, mut sweeps, mut listings) = (0.0, 0.0, 0.0, 0.0);
+    for process in processes.values().filter(|process| process.source().is_some()) {
+        count += 1.0;
+        weight += process.own_weight() as f64;
+        sweeps += process.pace.sweep_cost.0;
+        listings += process.pace.listing_cost.0;
+    }
+    for (place, process) in processes.values_mut().filter(|process| process.source().is_some()).enumerate() {
+        let part = process.own_weight() as f64 / weight;
+        process.pace.phase = place as f64 / count;
+        process.pace.sweep_cost.even_out(part * sweeps);
+        process.pace.listing_cost.even_out(part * listings);
     }
 }
 

@@ -25,9 +25,9 @@ const LONGEST_WAIT: Duration = Duration::from_millis(1500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 const LONGEST_PAUSE_WHEN_READ: Duration = Duration::from_secs(240);
 /// Up to this many reported processes are checked for being stopped in every round. Beyond it, each is checked
-/// when its CPU time stands still, and else in its turn.
+/// when its CPU time comes to a halt, and in its turn while that lasts.
 const PULSES_A_ROUND: usize = 32;
-const ROUNDS_A_PULSE: u64 = 30;
+const ROUNDS_A_PULSE: u64 = 60;
 
 pub struct Entry {
     pub stat: Stat,
@@ -256,7 +256,7 @@ impl Census {
         let crowded = self.entries.values().filter(|entry| entry.followed.is_some()).count() > PULSES_A_ROUND;
         let mut changed = false;
         self.entries.retain(|pid, entry| {
-            let turn = (u64::from(pid.0) + round).is_multiple_of(ROUNDS_A_PULSE);
+            let turn = entry.pulse.1 && (u64::from(pid.0) + round).is_multiple_of(ROUNDS_A_PULSE);
             if entry.followed.is_none() || crowded && !entry.stopped && !entry.has_just_halted() && !turn {
                 return true;
             }
