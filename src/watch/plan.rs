@@ -65,8 +65,7 @@ impl Process {
             return Err(Some(due));
         }
         let order = self.compose(routine <= context.now, share, context);
-        if routine <= context.now {
-            self.pace.routine = Some(context.now);
+        if routine <= context.now && self.pace.routine.replace(context.now).is_some() {
             self.pace.looks.pass(self.pace.period);
         }
         (self.pace.busy, self.pace.ordered) = (true, Some(context.now));
@@ -166,8 +165,7 @@ impl Process {
             }),
         };
         let list = routine && Some(now) >= listing_due || ending && pace.back_off.is_zero();
-
-        if list {
+        if list && pace.listed.is_some() {
             self.pace.listings.pass(between_listings);
         }
 
