@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use tokio::sync::{broadcast, watch};
@@ -17,6 +18,8 @@ use crate::watch::Watch;
 
 /// How many batches a task may fall behind before it is told that it lagged.
 const BATCHES: usize = 1024;
+/// An overview counts the queues, so with 128,000 of them the daemon takes one for its own use every 32 s.
+const OVERVIEW_FOR_A_QUEUE: Duration = Duration::from_micros(250);
 
 /// No borrow of a cell here may be held across an `await`.
 pub struct Hub {
@@ -56,6 +59,11 @@ impl Hub {
             report.add(Finding { status: Status::Ok, blind: false, text: text.clone(), remedy: None });
         }
         report
+    }
+
+    /// The shortest time between the overviews that a task takes by routine.
+    pub fn between_overviews(&self) -> Duration {
+        OVERVIEW_FOR_A_QUEUE * self.watch.borrow().size() as u32
     }
 
     /// Sets or clears what hinders one concern. A new trouble becomes an event and a finding.

@@ -146,7 +146,8 @@ impl Summaries {
     }
 
     fn period(&self) -> Duration {
-        (self.hub.config.borrow().watch.interval.0 * 10).clamp(Duration::from_millis(500), Duration::from_secs(60))
+        let usual = self.hub.config.borrow().watch.interval.0 * 10;
+        usual.max(self.hub.between_overviews()).clamp(Duration::from_millis(500), Duration::from_secs(60))
     }
 
     async fn follow(self: Rc<Self>) {

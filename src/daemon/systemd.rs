@@ -11,8 +11,6 @@ use crate::report::{Scope, print, text};
 /// A process that never answers must not hold up the boot.
 const READY_AT_THE_LATEST: Duration = Duration::from_secs(5);
 const STATUS_EVERY: Duration = Duration::from_secs(10);
-/// Counting the queues takes time, so with 128,000 of them the status is renewed once a minute.
-const STATUS_FOR_A_QUEUE: Duration = Duration::from_micros(400);
 
 enum Word {
     Ready(String),
@@ -46,7 +44,7 @@ impl Manager {
     pub fn turn(&mut self, hub: &Hub, settled: bool) {
         let Some(words) = &self.words else { return };
         let age = self.last_status.elapsed();
-        let status_due = || age >= STATUS_FOR_A_QUEUE * hub.watch.borrow().size() as u32;
+        let status_due = || age >= hub.between_overviews();
         let mut status = || {
             self.last_status = Instant::now();
             text::plain(print::headline(&hub.overview(&Scope::default())).trim_end()).into_owned()

@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::pace::Overdraft;
+use super::budget::Overdraft;
 use super::ports::{self, Ports};
 use super::process::Process;
 use super::queue::Queue;

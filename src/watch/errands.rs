@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use super::budget::{Account, Mean};
 use super::evidence::Access;
 use super::jobs::Silence;
 use super::judge::polls;
 use super::order::Order;
-use super::pace::{Account, FOR_ACTIVITY, Mean};
+use super::pace::FOR_ACTIVITY;
 use super::process::Process;
 use super::stall::{Standing, Told};
 use super::{Context, Watch};

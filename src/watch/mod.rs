@@ -2,6 +2,7 @@
 //!
 //! Verdicts depend on the evidence alone, never on the plan, so a recording replays to the same ones.
 
+mod budget;
 mod completion;
 mod context;
 mod describe;

@@ -4,6 +4,7 @@ mod captures;
 mod jobs;
 mod plan;
 mod rig;
+mod rounds;
 mod simulated;
 mod stalls;
 mod world;

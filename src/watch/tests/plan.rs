@@ -198,19 +198,6 @@ fn stalls_that_wait_behind_the_followed_ones_set_off_no_looks_of_their_own() {
 }
 
 #[test]
-fn a_streaming_job_that_hangs_whole_is_reported_before_a_round_of_its_ranks_is_over() {
-    for streams_for in [60.0, 67.0, 74.0] {
-        let mut rig = node(Settings::default(), 1);
-        rig.sweep_cost = Duration::from_micros(1500);
-        rig.grow_to(128);
-        rig.run_with(streams_for, |rig| (rig.exchange(0), rig.change(0, |queue| queue.post(1, true))).0);
-        assert_eq!(rig.kinds(), []);
-        rig.run(17.0);
-        assert_eq!(rig.kinds().first(), Some(&EventKind::Stuck), "after {streams_for} s");
-    }
-}
-
-#[test]
 fn a_new_process_with_few_queues_is_examined_at_once_on_a_small_share() {
     let mut rig = node(frugal(false), 16);
     rig.run(2.0);

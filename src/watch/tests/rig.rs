@@ -32,6 +32,7 @@ pub struct Rig {
     pub evidence: Vec<(Time, Evidence)>,
     /// What a sweep of one process's memory is taken to cost.
     pub sweep_cost: Duration,
+    pub listing_cost: Duration,
     world: Shared,
     sessions: BTreeMap<ProcId, Session>,
 }
@@ -89,7 +90,7 @@ impl Rig {
             stopped: false,
             access: Access::Tree { source: Source::Mount, path: "/tmp/ucx/42".into(), mount: 1 },
         };
-        let (now, ports, kernel, events, orders, evidence, sweep_cost, sessions) = Default::default();
+        let (now, ports, kernel, events, orders, evidence, sweep_cost, listing_cost, sessions) = Default::default();
         let mut rig = Self {
             watch: Watch::new(rules),
             now,
@@ -101,6 +102,7 @@ impl Rig {
             orders,
             evidence,
             sweep_cost,
+            listing_cost,
             world,
             sessions,
         };
@@ -189,7 +191,7 @@ impl Rig {
                 } else {
                     0
                 };
-                self.watch.charge(&evidence, Cost { files, reads, sweep: self.sweep_cost, ..Cost::default() });
+                self.watch.charge(&evidence, Cost { files, reads, sweep: self.sweep_cost, listing: self.listing_cost });
                 self.tell(evidence);
                 self.orders.push(order);
             }
