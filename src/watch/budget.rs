@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::evidence::ProcId;
 use crate::units::Time;
 
 /// Unspent budget is kept for this long, so that a new process is examined at once.
@@ -15,7 +16,7 @@ const ALIKE: f64 = 1.5;
 pub struct Overdraft(f64);
 
 impl Overdraft {
-    const AIM: f64 = 0.97;
+    const AIM: f64 = 0.95;
     const LARGEST: f64 = 10.0;
     /// Clients and bursts cost CPU too, and must not be able to stop the watching.
     const DEEPEST_CUT: f64 = 0.35;
@@ -71,26 +72,40 @@ impl Mean {
     }
 }
 
-/// Ranks start together, and would all be read in the same instant of each round. So one period is cut short.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Stagger {
-    /// The last period that was cut. One that is much longer has the ranks bunched again.
-    spread_over: Duration,
+/// How much of a period is left. Ranks start together, and would all be read in the same instant of each round. So
+/// each starts at a place of its own in the round, and keeps that place however the period changes.
+#[derive(Clone, Copy, Debug)]
+pub struct Round {
+    /// From 0 to 1.
+    place: f64,
+    left: Option<(Time, f64)>,
 }
 
-impl Stagger {
-    /// `phase`, from 0 to 1, is the process's own place in a round.
-    pub fn apply(self, period: Duration, phase: f64) -> Duration {
-        if self.is_due(period) { period.mul_f64(1.0 - phase) } else { period }
+impl Round {
+    pub fn of(id: ProcId) -> Self {
+        // Multiples of the golden ratio fill a circle evenly, however many there are.
+        Self { place: (id.0 as f64 * std::f64::consts::GOLDEN_RATIO).fract(), left: None }
     }
 
-    /// The period has run out.
-    pub fn pass(&mut self, period: Duration) {
-        self.spread_over = if self.is_due(period) { period } else { self.spread_over.min(2 * period) };
+    pub fn restarted(self) -> Self {
+        Self { left: None, ..self }
     }
 
-    fn is_due(self, period: Duration) -> bool {
-        period > 2 * self.spread_over
+    /// When the `period` since `last` is over. One of `brief` or less is not worth spreading.
+    pub fn due(&mut self, last: Time, now: Time, period: Duration, brief: Duration) -> Time {
+        if period <= brief {
+            self.left = None;
+            return last + period;
+        }
+        let (then, left) = self.left.unwrap_or((last, 1.0 - self.place));
+        let left = (left - (now - then).div_duration_f64(period)).clamp(-0.5, 1.5);
+        self.left = Some((now, left));
+        now + period.mul_f64(left.max(0.0))
+    }
+
+    /// What was due has been ordered. Being early or late is made up for in the next period.
+    pub fn pass(&mut self) {
+        self.left.iter_mut().for_each(|(_, left)| *left += 1.0);
     }
 }
 
@@ -107,7 +122,7 @@ mod tests {
             }
             (100.0 * overdraft.leaves()).round()
         };
-        assert_eq!([0.0, 0.21, 20.0].map(settled), [100.0, 81.0, 65.0]);
+        assert_eq!([0.0, 0.21, 20.0].map(settled), [100.0, 79.0, 65.0]);
     }
 
     #[test]

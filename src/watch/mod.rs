@@ -116,9 +116,11 @@ impl Watch {
         }
         let context = &mut self.context;
         match evidence {
-            Evidence::Found(id, facts) => {
-                self.processes.entry(*id).or_insert_with(|| Process::new(facts.clone())).update(facts.clone(), context)
-            }
+            Evidence::Found(id, facts) => self
+                .processes
+                .entry(*id)
+                .or_insert_with(|| Process::new(*id, facts.clone()))
+                .update(facts.clone(), context),
             Evidence::Left(id) => {
                 self.processes.remove(id).into_iter().for_each(|mut process| process.end(context));
                 if self.processes.is_empty() {

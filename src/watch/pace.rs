@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::Context;
-use super::budget::{Account, Mean, Stagger};
-use super::evidence::Look;
+use super::budget::{Account, Mean, Round};
+use super::evidence::{Look, ProcId};
 use super::order::Cost;
 use super::process::Process;
 use super::queue::Condition;
@@ -12,12 +12,13 @@ use super::rules::Owed;
 use crate::units::Time;
 
 /// How the budget is divided. `Overdraft` takes from all parts what discovery, the jobs' states and the ports need.
-const FOR_SWEEPS: f64 = 0.86;
-const FOR_LISTINGS: f64 = 0.09;
+const FOR_SWEEPS_AND_LISTINGS: f64 = 0.95;
 const FOR_FILES: f64 = 0.02;
-/// In place of the sweeps' part, where memory cannot be read. It is less, as theirs includes the core's time.
-const FOR_FILES_ALONE: f64 = 0.84;
 pub const FOR_ACTIVITY: f64 = 0.02;
+/// Listings get the least of this that keeps them `LONGEST_UNLISTED` apart, and sweeps the rest.
+const FOR_LISTINGS: (f64, f64) = (0.09, 0.25);
+/// So that a QP which stalls as it is created is reported within two minutes.
+const LONGEST_UNLISTED: f64 = 90.0;
 
 /// What it costs to wake a reader with an order.
 const ROUND_TRIP: f64 = 10e-6;
@@ -36,8 +37,8 @@ pub struct Pace {
     /// The last order that the tree's server had to answer.
     pub asked: Time,
     pub listed: Option<Time>,
-    pub looks: Stagger,
-    pub listings: Stagger,
+    pub looks: Round,
+    pub listings: Round,
     /// The pause between listings of a process whose directories are vanishing.
     pub back_off: Duration,
     pub vanished: Option<Time>,
@@ -53,8 +54,6 @@ pub struct Pace {
     pub period: Duration,
     /// Its extra weight, if it is its job's lookout.
     pub as_lookout: usize,
-    /// Its place among the processes that are read, from 0 to 1.
-    pub phase: f64,
     pub files: Account,
     pub sweep_cost: Mean,
     pub listing_cost: Mean,
@@ -62,36 +61,6 @@ pub struct Pace {
     pub queue_cost: Mean,
     pub activity_busy: bool,
     pub kernel_asked: Option<Time>,
-}
-
-impl Default for Pace {
-    fn default() -> Self {
-        Self {
-            busy: false,
-            routine: None,
-            ordered: None,
-            asked: Time::default(),
-            listed: None,
-            looks: Stagger::default(),
-            listings: Stagger::default(),
-            back_off: Duration::ZERO,
-            vanished: None,
-            through_files: 0,
-            unexamined: 0,
-            new_wait: false,
-            stalls: StallNotes::default(),
-            stale: false,
-            period: Duration::ZERO,
-            as_lookout: 0,
-            phase: 0.0,
-            files: Account::default(),
-            sweep_cost: Mean::guess(200e-6),
-            listing_cost: Mean::guess(600e-6),
-            queue_cost: Mean::guess(50e-6),
-            activity_busy: false,
-            kernel_asked: None,
-        }
-    }
 }
 
 /// A process's stalls in sum, so that planning does not walk them each time.
@@ -119,16 +88,61 @@ pub struct QueueNotes {
 }
 
 impl Pace {
+    pub fn new(id: ProcId) -> Self {
+        Self::starting(Round::of(id))
+    }
+
+    fn starting(round: Round) -> Self {
+        Self {
+            busy: false,
+            routine: None,
+            ordered: None,
+            asked: Time::default(),
+            listed: None,
+            looks: round,
+            listings: round,
+            back_off: Duration::ZERO,
+            vanished: None,
+            through_files: 0,
+            unexamined: 0,
+            new_wait: false,
+            stalls: StallNotes::default(),
+            stale: false,
+            period: Duration::ZERO,
+            as_lookout: 0,
+            files: Account::default(),
+            sweep_cost: Mean::guess(200e-6),
+            listing_cost: Mean::guess(600e-6),
+            queue_cost: Mean::guess(50e-6),
+            activity_busy: false,
+            kernel_asked: None,
+        }
+    }
+
     /// For a tree that is reached in a new way.
     pub fn restarted(&self) -> Self {
-        Self { stale: true, busy: self.busy, activity_busy: self.activity_busy, ..Self::default() }
+        Self {
+            stale: true,
+            busy: self.busy,
+            activity_busy: self.activity_busy,
+            ..Self::starting(self.looks.restarted())
+        }
     }
 
     /// `share` is this process's part of the budget, in cores.
     pub fn look_period(&self, share: f64, interval: Duration, direct: bool) -> Duration {
-        let (files, part) =
-            if direct { (0, FOR_SWEEPS) } else { (self.through_files.min(FILES_A_LOOK), FOR_FILES_ALONE) };
-        interval.max(period(self.look_cost(files), share * part))
+        let files = if direct { 0 } else { self.through_files.min(FILES_A_LOOK) };
+        interval.max(period(self.look_cost(files), self.for_sweeps(share)))
+    }
+
+    /// In cores, as is `share`.
+    fn for_listings(&self, share: f64) -> f64 {
+        (self.listing_cost.evened() / LONGEST_UNLISTED).clamp(share * FOR_LISTINGS.0, share * FOR_LISTINGS.1)
+    }
+
+    /// Where memory cannot be read, this goes to the files.
+    fn for_sweeps(&self, share: f64) -> f64 {
+        share * FOR_SWEEPS_AND_LISTINGS - self.for_listings(share)
     }
 
     /// Of one look that reads this many queues through their files.
@@ -137,17 +151,17 @@ impl Pace {
     }
 
     pub fn listing_period(&self, share: f64, interval: Duration) -> Duration {
-        (2 * interval).max(self.back_off).max(period(self.listing_cost.evened(), share * FOR_LISTINGS))
+        (2 * interval).max(self.back_off).max(period(self.listing_cost.evened(), self.for_listings(share)))
     }
 
     /// What its sampling leaves of its share, in cores.
     pub fn spare(&self, share: f64) -> f64 {
-        (share * FOR_SWEEPS - self.look_cost(self.through_files) / self.period.as_secs_f64()).max(0.0)
+        (self.for_sweeps(share) - self.look_cost(self.through_files) / self.period.as_secs_f64()).max(0.0)
     }
 
     /// The rate at which file reads are paid for, given the part of the queues that needs them.
-    pub fn files_rate(share: f64, part: f64) -> f64 {
-        share * (FOR_FILES + FOR_FILES_ALONE * part)
+    pub fn files_rate(&self, share: f64, part: f64) -> f64 {
+        share * FOR_FILES * (1.0 - part) + self.for_sweeps(share) * part
     }
 
     pub fn charge(&mut self, look: &Look, cost: Cost) {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::Context;
 use super::evidence::Trouble;
 use super::order::{Extent, LookOrder};
-use super::pace::{Pace, StallNotes};
+use super::pace::StallNotes;
 use super::process::Process;
 use super::queue::{Condition, Queue};
 use super::rules::Owed;
@@ -44,14 +44,13 @@ impl Process {
             Some(Trouble::Refused(_)) => RETRY_REFUSED,
             _ => self.pace.look_period(share, context.interval(), mostly_direct),
         };
+        let turn = self.pace.routine.map_or(context.now, |last| {
+            let due = self.pace.looks.due(last, context.now, self.pace.period, 2 * context.interval());
+            context.on_beat(last, (due - last).max(context.interval().min(self.pace.period)))
+        });
         // A second look is what starts a stall's clock running, so it must not wait for a long round.
-        let period = match self.pace.new_wait {
-            true => context.stuck_after() / 2,
-            false => {
-                self.pace.looks.apply(self.pace.period, self.pace.phase).max(context.interval().min(self.pace.period))
-            }
-        };
-        let routine = self.pace.routine.map_or(context.now, |last| context.on_beat(last, period));
+        let second = self.pace.routine.filter(|_| self.pace.new_wait);
+        let routine = second.map_or(turn, |last| context.on_beat(last, context.stuck_after() / 2).min(turn));
         let affordable =
             context.is_check() || self.pace.files.balance >= f64::from(Extent::Whole.weight()) * self.pace.queue_cost.0;
         let catch_up =
@@ -65,8 +64,11 @@ impl Process {
             return Err(Some(due));
         }
         let order = self.compose(routine <= context.now, share, context);
-        if routine <= context.now && self.pace.routine.replace(context.now).is_some() {
-            self.pace.looks.pass(self.pace.period);
+        if routine <= context.now {
+            self.pace.routine = Some(context.now);
+        }
+        if turn <= context.now {
+            self.pace.looks.pass();
         }
         (self.pace.busy, self.pace.ordered) = (true, Some(context.now));
         Ok(order)
@@ -155,24 +157,26 @@ impl Process {
         // After a queue has vanished under a read, nothing is read in its turn until a new listing.
         let paused = pace.vanished > pace.listed;
         let between_listings = pace.listing_period(share, context.interval());
+        let least = pace.back_off.max(2 * context.interval());
+        let pace = &mut self.pace;
         let listing_due = match pace.vanished.filter(|_| paused) {
-            Some(vanished) => Some(vanished + pace.back_off.max(2 * context.interval())),
+            Some(vanished) => Some(vanished + least),
             None => pace.listed.map(|time| {
-                let least = pace.back_off.max(2 * context.interval());
+                let wait = pace.listings.due(time, now, between_listings, least) - time;
                 // Listings ride on routine looks, so the nearest one takes it.
-                let wait = pace.listings.apply(between_listings, pace.phase).saturating_sub(pace.period / 2);
-                context.on_beat(time, wait.max(least))
+                context.on_beat(time, wait.saturating_sub(pace.period / 2).max(least))
             }),
         };
-        let list = routine && Some(now) >= listing_due || ending && pace.back_off.is_zero();
-        if list && pace.listed.is_some() {
-            self.pace.listings.pass(between_listings);
+        let its_turn = routine && Some(now) >= listing_due;
+        let list = its_turn || ending && pace.back_off.is_zero();
+        if its_turn && !paused {
+            pace.listings.pass();
         }
 
         let mut reads = self.pressing_reads(routine, context);
         // Its first queues may all need their files, and the savings must be there for them.
         let part = if self.queues.is_empty() { 1.0 } else { self.pace.through_files as f64 / self.queues.len() as f64 };
-        self.pace.files.earn(now, Pace::files_rate(share, part));
+        self.pace.files.earn(now, self.pace.files_rate(share, part));
         if (routine || self.pace.unexamined > 0) && (list || !paused) {
             // A process that looks hung has no work to disturb.
             let hung = self.pace.stalls.stuck && self.traffic.is_none_or(|time| now - time >= context.stuck_after());

@@ -1,7 +1,7 @@
 //! One process: its queues, whether it answers, and what it was last seen doing.
 
 use super::Context;
-use super::evidence::{Access, Facts, Trouble};
+use super::evidence::{Access, Facts, ProcId, Trouble};
 use super::kernel::KernelView;
 use super::length::QueueLength;
 use super::pace::Pace;
@@ -58,7 +58,7 @@ impl Interface {
 }
 
 impl Process {
-    pub fn new(facts: Facts) -> Self {
+    pub fn new(id: ProcId, facts: Facts) -> Self {
         Self {
             facts,
             ifaces: Vec::new(),
@@ -77,7 +77,7 @@ impl Process {
             traffic: None,
             progress: 0,
             kernel: KernelView::default(),
-            pace: Pace::default(),
+            pace: Pace::new(id),
         }
     }
 

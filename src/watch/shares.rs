@@ -22,18 +22,16 @@ impl Process {
     }
 }
 
-/// Gives each process its place in a round, and what a process of its size costs on this node.
+/// Tells each process what one of its size costs on this node.
 pub fn even_out(processes: &mut BTreeMap<ProcId, Process>) {
-    let (mut count, mut weight, mut sweeps, mut listings) = (0.0, 0.0, 0.0, 0.0);
+    let (mut weight, mut sweeps, mut listings) = (0.0, 0.0, 0.0);
     for process in processes.values().filter(|process| process.source().is_some()) {
-        count += 1.0;
         weight += process.own_weight() as f64;
         sweeps += process.pace.sweep_cost.0;
         listings += process.pace.listing_cost.0;
     }
-    for (place, process) in processes.values_mut().filter(|process| process.source().is_some()).enumerate() {
+    for process in processes.values_mut().filter(|process| process.source().is_some()) {
         let part = process.own_weight() as f64 / weight;
-        process.pace.phase = place as f64 / count;
         process.pace.sweep_cost.even_out(part * sweeps);
         process.pace.listing_cost.even_out(part * listings);
     }

@@ -1,7 +1,5 @@
 //! What is read, and how much.
 
-use std::time::Duration;
-
 use fake_vfs::{SendQueue, Transport};
 
 use super::rig::{FILE_COST, Rig};

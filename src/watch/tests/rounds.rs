@@ -48,6 +48,27 @@ fn ranks_that_started_together_are_swept_and_listed_evenly_over_the_round() {
 }
 
 #[test]
+fn the_ranks_stay_spread_when_the_round_grows_longer() {
+    let mut rig = full_node(600);
+    rig.run(100.0);
+    rig.watch.rules_mut().watch.cpu_budget = 0.55;
+    rig.run(30.0);
+    let looks = looks(&mut rig, 60);
+    let counts: Vec<_> = (0..12).map(|part| looks.iter().filter(|look| look.0 / 5 == part).count()).collect();
+    assert!(counts.iter().all(|count| (28..=46).contains(count)), "{counts:?}");
+}
+
+#[test]
+fn dear_listings_slow_the_sweeps_and_not_the_finding_of_a_new_queue() {
+    let mut rig = full_node(900);
+    rig.listing_cost = Duration::from_micros(1500);
+    rig.run(200.0);
+    rig.add_stalled(Transport::RcMlx5);
+    rig.run(115.0);
+    assert_eq!(rig.kinds(), [EventKind::Stuck; RANKS as usize]);
+}
+
+#[test]
 fn most_sweeps_leave_the_rank_alone_but_its_tree_must_answer_now_and_then() {
     let mut rig = full_node(600);
     rig.run(150.0);
