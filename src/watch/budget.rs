@@ -62,7 +62,11 @@ impl Mean {
     }
 
     pub fn evened(self) -> f64 {
-        self.2.filter(|typical| (typical / ALIKE..typical * ALIKE).contains(&self.0)).unwrap_or(self.0)
+        self.2.filter(|&typical| self.is_like(typical)).unwrap_or(self.0)
+    }
+
+    pub fn is_like(self, seconds: f64) -> bool {
+        (seconds / ALIKE..seconds * ALIKE).contains(&self.0)
     }
 
     pub fn take(&mut self, seconds: f64) {
@@ -97,7 +101,8 @@ impl Round {
             self.left = None;
             return last + period;
         }
-        let (then, left) = self.left.unwrap_or((last, 1.0 - self.place));
+        let rounds_before = (last - Time::default()).div_duration_f64(period);
+        let (then, left) = self.left.unwrap_or((last, 1.0 - (rounds_before + self.place).fract()));
         let left = (left - (now - then).div_duration_f64(period)).clamp(-0.5, 1.5);
         self.left = Some((now, left));
         now + period.mul_f64(left.max(0.0))

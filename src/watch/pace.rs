@@ -170,7 +170,12 @@ impl Pace {
         }
         // New queues' first sweep has their layout to learn.
         if look.listing.is_none() || look.samples.is_empty() {
+            let expected = self.sweep_cost.0;
             self.sweep_cost.take(cost.sweep.as_secs_f64());
+            // Each rank learns this at its own look, so the early ones would slow down first and be caught up with.
+            if !self.sweep_cost.is_like(expected) {
+                self.looks = self.looks.restarted();
+            }
         }
         if cost.reads > 0 {
             self.queue_cost.take(cost.files.as_secs_f64() / f64::from(cost.reads));

@@ -156,7 +156,7 @@ fn a_process_is_not_asked_again_and_again_while_the_budget_affords_no_file() {
     rig.run(60.0);
     let looks = rig.orders.iter().filter_map(|order| if let Order::Look(_, look) = order { Some(look) } else { None });
     let reads: Vec<_> = looks.map(|look| look.reads.len()).collect();
-    assert!(reads.len() < 30 && !reads.contains(&0), "{reads:?}");
+    assert!(reads.len() <= 30 && !reads.contains(&0), "{reads:?}");
 }
 
 #[test]
