@@ -40,10 +40,12 @@ pub struct Account {
 }
 
 impl Account {
-    pub fn earn(&mut self, now: Time, rate: f64) {
+    /// `dearest` is the most that one piece of work costs. However low the rate, that can be saved for and is paid in full.
+    pub fn earn(&mut self, now: Time, rate: f64, dearest: f64) {
         let seconds = self.updated.replace(now).map_or(SAVINGS, |then| (now - then).as_secs_f64());
         // A burst leaves a debt, which must not starve the routine for long.
-        self.balance = (self.balance.max(-rate * SAVINGS) + seconds * rate).min(rate * (SAVINGS + seconds));
+        let owed = self.balance.max(-dearest.max(rate * SAVINGS));
+        self.balance = (owed + seconds * rate).min(dearest.max(rate * (SAVINGS + seconds)));
     }
 }
 

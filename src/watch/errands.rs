@@ -94,7 +94,7 @@ impl Watch {
 
     fn ask_for_activity(&mut self, spare: f64, orders: &mut Vec<Order>) {
         let (context, errands) = (&self.context, &mut self.errands);
-        errands.activity.earn(context.now, context.budget() * FOR_ACTIVITY + spare);
+        errands.activity.earn(context.now, context.budget() * FOR_ACTIVITY + spare, errands.activity_cost.0);
         // Where one rank hangs, the others that wait are likely to.
         let hung = self.processes.values().filter(|process| process.pace.stalls.stuck);
         let hung: BTreeSet<_> = hung.map(|process| &process.facts.owner).collect();

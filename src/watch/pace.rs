@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::Context;
 use super::budget::{Account, Mean, Round};
 use super::evidence::{Look, ProcId};
-use super::order::Cost;
+use super::order::{Cost, Extent};
 use super::process::Process;
 use super::queue::Condition;
 use super::rules::Owed;
@@ -162,6 +162,10 @@ impl Pace {
     /// The rate at which file reads are paid for, given the part of the queues that needs them.
     pub fn files_rate(&self, share: f64, part: f64) -> f64 {
         share * FOR_FILES * (1.0 - part) + self.for_sweeps(share) * part
+    }
+
+    pub fn whole_read_cost(&self) -> f64 {
+        f64::from(Extent::Whole.weight()) * self.queue_cost.0
     }
 
     pub fn charge(&mut self, look: &Look, cost: Cost) {

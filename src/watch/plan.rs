@@ -51,8 +51,7 @@ impl Process {
         // A second look is what starts a stall's clock running, so it must not wait for a long round.
         let second = self.pace.routine.filter(|_| self.pace.new_wait);
         let routine = second.map_or(turn, |last| context.on_beat(last, context.stuck_after() / 2).min(turn));
-        let affordable =
-            context.is_check() || self.pace.files.balance >= f64::from(Extent::Whole.weight()) * self.pace.queue_cost.0;
+        let affordable = context.is_check() || self.pace.files.balance >= self.pace.whole_read_cost();
         let catch_up =
             (self.pace.unexamined > 0 && affordable && self.pace.vanished <= self.pace.listed).then_some(context.now);
         let rested = self.pace.ordered.map(|time| time + context.shortest_gap());
@@ -176,7 +175,7 @@ impl Process {
         let mut reads = self.pressing_reads(routine, context);
         // Its first queues may all need their files, and the savings must be there for them.
         let part = if self.queues.is_empty() { 1.0 } else { self.pace.through_files as f64 / self.queues.len() as f64 };
-        self.pace.files.earn(now, self.pace.files_rate(share, part));
+        self.pace.files.earn(now, self.pace.files_rate(share, part), self.pace.whole_read_cost());
         if (routine || self.pace.unexamined > 0) && (list || !paused) {
             // A process that looks hung has no work to disturb.
             let hung = self.pace.stalls.stuck && self.traffic.is_none_or(|time| now - time >= context.stuck_after());

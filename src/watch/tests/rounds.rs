@@ -1,10 +1,11 @@
 //! A full node, where the budget sets the time between a rank's looks.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use fake_vfs::Transport;
 
-use super::rig::Rig;
+use super::rig::{FILE_COST, Rig};
 use crate::report::EventKind;
 use crate::watch::Settings;
 use crate::watch::evidence::ProcId;
@@ -101,5 +102,21 @@ fn a_streaming_job_that_hangs_whole_is_reported_before_a_round_of_its_ranks_is_o
         assert_eq!(rig.kinds(), []);
         rig.run(17.0);
         assert_eq!(rig.kinds().first(), Some(&EventKind::Stuck), "after {streams_for} s");
+    }
+}
+
+#[test]
+fn every_rank_is_checked_against_its_files_and_that_keeps_to_its_part_of_the_budget() {
+    for (cpu_budget, seconds) in [(1.0, 600), (0.25, 1800)] {
+        let mut rig = full_node(600);
+        rig.watch.rules_mut().watch.cpu_budget = cpu_budget;
+        rig.run(200.0);
+        let before = rig.world().reads.len();
+        let looks = looks(&mut rig, seconds);
+        let checked: BTreeSet<_> = looks.iter().filter(|look| !look.2.reads.is_empty()).map(|look| look.1).collect();
+        let spent = FILE_COST * (rig.world().reads.len() - before) as u32;
+        let percent_of_budget = 1e4 * spent.as_secs_f64() / f64::from(seconds) / cpu_budget;
+        assert_eq!(checked.len(), RANKS as usize, "at {cpu_budget}%");
+        assert!(percent_of_budget < 2.5, "{percent_of_budget}% of {cpu_budget}%");
     }
 }
