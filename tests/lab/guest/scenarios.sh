@@ -72,6 +72,8 @@ stopped() {
     kill -CONT "${pids[0]}"
     expect 'event responsive rank 0*'
     never 'event stuck*'
+    # The reader must outlive a tree that falls silent.
+    never 'rank* denied*' "$ready"
 }
 
 # Soft-RoCE takes the default count of 7 to mean for ever.
