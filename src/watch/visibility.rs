@@ -38,10 +38,11 @@ impl Process {
             (Access::Nothing, _) => (Visibility::NoUcx, Some("it uses RDMA through another library")),
             (_, Some(Trouble::Unmounted)) if !self.facts.alive => dead,
             (_, Some(Trouble::Refused(why))) => (Visibility::Denied, Some(why)),
+            // Before the loss of a reader, which only a look can undo, and a stopped process gets none.
+            _ if self.cannot_answer() => unresponsive("it is stopped"),
             (_, Some(Trouble::NoReader)) => {
                 (Visibility::Denied, Some("its reader was killed or stopped, and will be replaced"))
             }
-            _ if self.cannot_answer() => unresponsive("it is stopped"),
             _ if self.silent
                 && !self.facts.alive
                 && self.answered.is_none()

@@ -216,6 +216,15 @@ fn a_verbs_queue_of_another_length_is_never_stuck_for_being_idle() {
 }
 
 #[test]
+fn a_stopped_process_is_unresponsive_even_if_its_reader_was_lost() {
+    let mut rig = stalled(Transport::RcMlx5);
+    rig.update(|facts| facts.stopped = true);
+    rig.tell(Evidence::Look(ID, Look { trouble: Some(Trouble::NoReader), ..Look::default() }));
+    rig.run(5.0);
+    assert_eq!((rig.report().processes[0].visibility, rig.kinds()), (Visibility::Unresponsive, vec![Unresponsive]));
+}
+
+#[test]
 fn a_stop_makes_a_process_unresponsive_and_is_not_counted_against_its_qps() {
     let mut rig = stalled(Transport::RcMlx5);
     rig.run(3.0);
