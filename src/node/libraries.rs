@@ -5,6 +5,7 @@ use std::io::{BufRead, BufReader, Read};
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::proc::live_thread;
 use crate::units::Pid;
 use crate::watch::readings::is_ucx;
 
@@ -83,7 +84,7 @@ pub struct CodeMap(Vec<(Range<u64>, Arc<Library>)>);
 
 impl CodeMap {
     pub fn read(pid: Pid) -> std::io::Result<Self> {
-        Self::parse(File::open(format!("/proc/{pid}/maps"))?)
+        Self::parse(File::open(format!("/proc/{}/maps", live_thread(pid)))?)
     }
 
     fn parse(maps: impl Read) -> std::io::Result<Self> {

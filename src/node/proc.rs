@@ -35,6 +35,20 @@ pub fn is_place(wchan: &str) -> bool {
     !matches!(wchan, "" | "0")
 }
 
+/// The id under which `/proc` and the system calls show the process's memory, descriptors and namespaces. That is
+/// its pid, until its main thread ends before the others and takes those views with it.
+pub fn live_thread(pid: Pid) -> Pid {
+    /// Threads to try. The first one after the main thread is nearly always alive.
+    const MOST_TRIED: usize = 64;
+
+    let is_alive = |tid: &u32| Task { pid, tid: *tid }.stat().is_some_and(|stat| stat.has_memory());
+    if is_alive(&pid.0) {
+        return pid;
+    }
+    let threads = numbered(format!("/proc/{pid}/task"), MOST_TRIED).unwrap_or_default();
+    threads.into_iter().find(is_alive).map_or(pid, Pid)
+}
+
 /// One thread of a process.
 #[derive(Clone, Copy, Debug)]
 pub struct Task {
@@ -88,6 +102,11 @@ impl Stat {
     /// Whether it is a copy of its parent, with no program of its own.
     pub fn is_fork(&self) -> bool {
         self.flags & libc::PF_FORKNOEXEC as u64 != 0
+    }
+
+    /// False for a thread that has ended, or is about to.
+    pub fn has_memory(&self) -> bool {
+        self.size.0 > 0
     }
 
     /// The first thread can end before the others.

@@ -10,7 +10,7 @@ use super::parents::Parents;
 use super::trees::{Tree, mounted_trees, named_trees};
 use super::{Address, Findings, Key, Search, Target};
 use crate::report::text::count;
-use crate::report::{Finding, Owner, Source};
+use crate::report::{Finding, Source, Workload};
 use crate::units::Pid;
 use crate::watch::evidence::{Access, Facts};
 use crate::watch::settings::matches_any;
@@ -130,7 +130,7 @@ impl Matcher {
             (None, None) => Facts {
                 pid: tree.pid,
                 alive: false,
-                owner: Owner { uid: tree.ids.uid, ..Owner::default() },
+                owner: Workload { uid: tree.ids.uid, ..Workload::default() },
                 command: None,
                 rank: None,
                 ucx: tree.ucx,
@@ -174,7 +174,7 @@ impl Matcher {
         Facts {
             pid,
             alive: true,
-            owner: Owner {
+            owner: Workload {
                 uid,
                 launcher: entry.launcher.filter(|_| labels.job.is_none()),
                 job: labels.job,
@@ -213,7 +213,7 @@ fn has_queues_to_miss(entry: &Entry, details: &Details, census: &Census) -> bool
 
 /// A rank that lacks its array's variables is part of the same job.
 fn share_aliases(targets: &mut [Target]) {
-    let key = |owner: &Owner| (owner.uid, owner.job.clone());
+    let key = |owner: &Workload| (owner.uid, owner.job.clone());
     let owners = targets.iter().map(|target| &target.facts.owner);
     let aliases: BTreeMap<_, _> = owners.filter_map(|owner| Some((key(owner), owner.job_alias.clone()?))).collect();
     for owner in targets.iter_mut().map(|target| &mut target.facts.owner).take_while(|_| !aliases.is_empty()) {
