@@ -12,6 +12,7 @@ mod hook;
 mod job;
 mod lab;
 mod metrics;
+mod mlx5;
 mod packages;
 mod ports;
 mod probe;

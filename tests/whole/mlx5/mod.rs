@@ -1,0 +1,1 @@
+//! Real UCX on the software adapter.
