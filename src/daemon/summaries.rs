@@ -17,7 +17,7 @@ use super::hub::Hub;
 use crate::job::store::Store;
 use crate::job::summary::Remembered;
 use crate::job::summary::Summary;
-use crate::report::{Event, EventKind, Owner, Scope, Visibility};
+use crate::report::{Event, EventKind, Scope, Visibility, Workload};
 use crate::sys::dir::make_dir;
 use crate::units::Time;
 
@@ -42,7 +42,7 @@ pub struct Request {
 /// A job is its uid and its name together.
 type Key = (u32, String);
 
-fn key(owner: &Owner) -> Option<Key> {
+fn key(owner: &Workload) -> Option<Key> {
     Some((owner.uid, owner.name()?))
 }
 
@@ -176,7 +176,7 @@ impl Summaries {
     /// Says whether the ranks are worth a look. They are not as they exit.
     fn note(&self, events: &[Event]) -> bool {
         let (mut book, mut worth_a_look) = (self.book.borrow_mut(), false);
-        for (event, owner) in events.iter().filter_map(|event| Some((event, event.owner()?))) {
+        for (event, owner) in events.iter().filter_map(|event| Some((event, event.owner.clone()?))) {
             let Some(key) = key(&owner) else { continue };
             let entry = book.open(key, || Summary::new(owner, &event.host, event.time));
             entry.summary.note(event);
@@ -299,7 +299,7 @@ mod tests {
     fn a_user_who_invents_jobs_pushes_out_only_their_own() {
         let mut book = Book::default();
         for (uid, job) in [(1, 0)].into_iter().chain((0..1000).map(|job| (2, job))) {
-            book.open((uid, job.to_string()), || Summary::new(Owner::default(), "n1", jiff::Timestamp::UNIX_EPOCH));
+            book.open((uid, job.to_string()), || Summary::new(Workload::default(), "n1", jiff::Timestamp::UNIX_EPOCH));
         }
         assert_eq!(book.entries.len(), MOST_JOBS);
         assert!(book.entries.contains_key(&(1, "0".into())));

@@ -4,7 +4,7 @@ use anyhow::Context;
 use nix::unistd::{Gid, Group, Uid, User};
 
 use crate::job::scheduler::Scheduler;
-use crate::report::Owner;
+use crate::report::Workload;
 use crate::sys::user::own_uid;
 use crate::sys::words::JobId;
 
@@ -99,7 +99,7 @@ impl Job {
         })
     }
 
-    pub fn owner(&self) -> Owner {
-        Owner { uid: self.user.uid, job: Some(self.id.to_string()), job_alias: self.alias.clone(), launcher: None }
+    pub fn owner(&self) -> Workload {
+        Workload { uid: self.user.uid, job: Some(self.id.to_string()), job_alias: self.alias.clone(), launcher: None }
     }
 }

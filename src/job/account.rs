@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde::Deserialize;
 
 use super::summary::{self, History};
-use crate::report::{Activity, Cause, Finding, JobState, Owner, Port, QpState, SCHEMA, Status, Visibility};
+use crate::report::{Activity, Cause, Finding, JobState, Port, QpState, SCHEMA, Status, Visibility, Workload};
 use crate::sys::dir::json_files;
 use crate::sys::file;
 use crate::units::{Pid, QpNum};
@@ -72,7 +72,7 @@ pub struct Qp {
     pub cause: Option<Cause>,
 }
 
-/// An `Owner`, borrowed.
+/// An `Workload`, borrowed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Claim<'a> {
     pub job: Option<&'a str>,
@@ -86,12 +86,12 @@ impl<'a> Claim<'a> {
         Self { uid, job: job.as_deref(), alias: alias.as_deref(), launcher: launcher.filter(|_| job.is_none()) }
     }
 
-    pub fn of(owner: &'a Owner) -> Self {
+    pub fn of(owner: &'a Workload) -> Self {
         Self::new(owner.uid, &owner.job, &owner.job_alias, owner.launcher)
     }
 
-    pub fn owner(self) -> Owner {
-        Owner {
+    pub fn owner(self) -> Workload {
+        Workload {
             uid: self.uid,
             job: self.job.map(Into::into),
             job_alias: self.alias.map(Into::into),

@@ -7,11 +7,11 @@ use jiff::Timestamp;
 
 use super::account::{Account, Claim, Job, Rank};
 use super::summary::{Stall, before};
-use crate::report::{Activity, EventKind, JobState, Owner, Port, QpState, Status, Visibility};
+use crate::report::{Activity, EventKind, JobState, Port, QpState, Status, Visibility, Workload};
 use crate::watch::Settings;
 
 /// The one job that fits what was asked for; `None` if no node speaks of it.
-pub fn choose(accounts: &[Account], id: Option<&str>, uid: Option<u32>) -> anyhow::Result<Option<Owner>> {
+pub fn choose(accounts: &[Account], id: Option<&str>, uid: Option<u32>) -> anyhow::Result<Option<Workload>> {
     let mut jobs = BTreeSet::new();
     let mut launchers_share_a_node = false;
     for account in accounts {
@@ -54,7 +54,7 @@ pub struct Part<'a> {
 }
 
 impl<'a> Part<'a> {
-    pub fn new(account: &'a Account, owner: &Owner, settings: &Settings) -> Self {
+    pub fn new(account: &'a Account, owner: &Workload, settings: &Settings) -> Self {
         let ours = |claim: Claim| {
             (claim.uid, claim.job) == (owner.uid, owner.job.as_deref())
                 && owner.launcher.is_none_or(|launcher| claim.launcher == Some(launcher))

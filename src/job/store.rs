@@ -9,7 +9,7 @@ use anyhow::{Context, ensure};
 
 use super::summary::{Summary, VERSION};
 use crate::config::{Config, NODE_STATE_DIR};
-use crate::report::Owner;
+use crate::report::Workload;
 use crate::sys::dir::{json_files, make_dir};
 use crate::sys::{file, user};
 
@@ -83,7 +83,7 @@ impl Store {
     }
 
     pub fn path(&self, summary: &Summary) -> PathBuf {
-        let Owner { uid, .. } = summary.summary.owner;
+        let Workload { uid, .. } = summary.summary.owner;
         let run = if summary.summary.run == 0 { String::new() } else { format!(".run{}", summary.summary.run) };
         let dir = self.job_dir(&summary.summary.owner.name().unwrap_or_default());
         dir.join(format!("{}.{uid}{run}.json", file_name(&summary.host)))
@@ -182,7 +182,7 @@ mod tests {
     fn a_planted_link_is_not_followed() {
         let (dir, elsewhere) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
         symlink(elsewhere.path(), dir.path().join("7")).unwrap();
-        let summary = Summary::new(Owner { job: Some("7".into()), ..Owner::default() }, "n1", Default::default());
+        let summary = Summary::new(Workload { job: Some("7".into()), ..Workload::default() }, "n1", Default::default());
         assert!(Store(dir.path().into()).save(&summary).unwrap_err().to_string().contains("is a link"));
     }
 }

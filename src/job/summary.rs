@@ -7,7 +7,7 @@ use jiff::{SignedDuration, Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::report::{Activity, Cause, Event, EventKind, Job, Owner, Port, Process, SCHEMA, Visibility, text};
+use crate::report::{Activity, Cause, Event, EventKind, Job, Port, Process, SCHEMA, Visibility, Workload, text};
 use crate::units::{Pid, QpNum, Span};
 
 /// The version of the stored format.
@@ -35,7 +35,7 @@ pub struct Summary {
 pub struct History {
     pub version: u32,
     #[serde(flatten)]
-    pub owner: Owner,
+    pub owner: Workload,
     /// How many summaries of the job this node had left before.
     pub run: u32,
     /// All the job's nodes, as the scheduler lists them.
@@ -108,7 +108,7 @@ pub fn before(time: Timestamp, seconds: f64) -> Timestamp {
 }
 
 impl Summary {
-    pub fn new(owner: Owner, host: &str, now: Timestamp) -> Self {
+    pub fn new(owner: Workload, host: &str, now: Timestamp) -> Self {
         let summary = History { version: VERSION, owner, started: now, ..History::default() };
         Self { schema: SCHEMA, host: host.into(), time: now, summary, jobs: vec![], processes: vec![], ports: vec![] }
     }
@@ -241,7 +241,7 @@ mod tests {
     }
 
     fn after(events: impl IntoIterator<Item = Event>) -> Summary {
-        let owner = Owner { uid: 1001, job: Some("9912".into()), ..Owner::default() };
+        let owner = Workload { uid: 1001, job: Some("9912".into()), ..Workload::default() };
         let mut summary = Summary::new(owner, "n1", Timestamp::UNIX_EPOCH);
         events.into_iter().for_each(|event| summary.note(&event));
         summary

@@ -11,7 +11,7 @@ use super::part::{self, Part};
 use super::summary::Stall;
 use super::suspects::{self, Group, Scene, Suspect};
 use crate::report::port::PortFault;
-use crate::report::{Activity, EventKind, JobState, Owner, SCHEMA, Status, text};
+use crate::report::{Activity, EventKind, JobState, SCHEMA, Status, Workload, text};
 use crate::watch::Settings;
 
 const MOST_STALLS: usize = 1000;
@@ -135,7 +135,7 @@ pub fn merge(mut evidence: Evidence, settings: &Settings) -> anyhow::Result<Verd
     let listed = stalls.iter().take(MOST_STALLS);
     Ok(Verdict {
         schema: SCHEMA,
-        job: chosen.as_ref().and_then(Owner::name).or(evidence.id.clone()),
+        job: chosen.as_ref().and_then(Workload::name).or(evidence.id.clone()),
         uid: chosen.map(|owner| owner.uid).or(evidence.uid),
         status,
         complete,
@@ -157,11 +157,11 @@ pub fn merge(mut evidence: Evidence, settings: &Settings) -> anyhow::Result<Verd
 }
 
 /// Each node's latest account of the job's latest run.
-fn parts<'a>(evidence: &'a Evidence, owner: &Owner, settings: &Settings, notes: &mut Vec<String>) -> Vec<Part<'a>> {
+fn parts<'a>(evidence: &'a Evidence, owner: &Workload, settings: &Settings, notes: &mut Vec<String>) -> Vec<Part<'a>> {
     let expected: HashSet<_> = evidence.hosts.iter().map(String::as_str).collect();
     let ours = |part: &Part| match &part.account.summary {
         Some(history) => {
-            let Owner { uid, job, launcher, .. } = &history.owner;
+            let Workload { uid, job, launcher, .. } = &history.owner;
             (*uid, job) == (owner.uid, &owner.job) && owner.launcher.is_none_or(|_| *launcher == owner.launcher)
         }
         None => !part.is_empty() || expected.contains(part.host()),

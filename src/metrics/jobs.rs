@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::page::{Labels, Page, label_value, with};
-use crate::report::{Counts, JobState, Owner, Report, Visibility};
+use crate::report::{Counts, JobState, Report, Visibility, Workload};
 
 /// All that one `job_id` and `uid` stand for on this node.
 #[derive(Default)]
@@ -23,7 +23,7 @@ impl Share {
 }
 
 /// A launcher's name holds a pid, so all of a user's work outside the scheduler shares the empty id.
-fn labels(owner: &Owner) -> Labels {
+fn labels(owner: &Workload) -> Labels {
     vec![("job_id", label_value(owner.job.as_deref().unwrap_or_default())), ("uid", owner.uid.to_string())]
 }
 

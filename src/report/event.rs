@@ -2,10 +2,10 @@
 
 use jiff::Timestamp;
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
 use super::words::words;
-use super::{Activity, Cause, Owner, QpState, SCHEMA, Scope, Transport};
+use super::{Activity, Cause, QpState, SCHEMA, Scope, Transport, Workload};
 use crate::units::{Pid, QpNum};
 
 words! {
@@ -43,6 +43,7 @@ words! {
 
 /// An event carries the fields of its QP, process, job or port. The others are null.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[schemars(transform = allow_null_uid)]
 pub struct Event {
     pub schema: u32,
     #[schemars(with = "String", extend("format" = "date-time"))]
@@ -52,11 +53,9 @@ pub struct Event {
     /// The event in one line, for people.
     #[serde(default)]
     pub message: String,
-    /// Null for an event of the whole node.
-    pub uid: Option<u32>,
-    pub job: Option<String>,
-    pub job_alias: Option<String>,
-    pub launcher: Option<Pid>,
+    /// `None` for an event of the whole node.
+    #[serde(flatten, serialize_with = "fields_or_nulls")]
+    pub owner: Option<Workload>,
     pub pid: Option<Pid>,
     pub command: Option<String>,
     pub rank: Option<u32>,
@@ -78,12 +77,29 @@ pub struct Event {
     pub processes: Vec<DeviceUser>,
 }
 
+/// An event without an owner has the owner's fields all the same, as null.
+fn fields_or_nulls<S: Serializer>(owner: &Option<Workload>, out: S) -> Result<S::Ok, S::Error> {
+    if let Some(owner) = owner {
+        return owner.serialize(out);
+    }
+    let blank = serde_json::to_value(Workload::default()).map_err(serde::ser::Error::custom)?;
+    let names = blank.as_object().into_iter().flat_map(|fields| fields.keys());
+    out.collect_map(names.map(|name| (name, None::<u32>)))
+}
+
+fn allow_null_uid(schema: &mut schemars::Schema) {
+    if let Some(uid) = schema.pointer_mut("/properties/uid") {
+        uid["type"] = serde_json::json!(["integer", "null"]);
+        uid["description"] = "Null for an event of the whole node.".into();
+    }
+}
+
 /// A process that an event of its device concerns.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct DeviceUser {
     pub pid: Pid,
     #[serde(flatten)]
-    pub owner: Owner,
+    pub owner: Workload,
     pub command: Option<String>,
     pub rank: Option<u32>,
 }
@@ -96,10 +112,7 @@ impl Event {
             host: host.to_owned(),
             event,
             message,
-            uid: None,
-            job: None,
-            job_alias: None,
-            launcher: None,
+            owner: None,
             pid: None,
             command: None,
             rank: None,
@@ -120,20 +133,19 @@ impl Event {
         }
     }
 
-    pub fn owner(&self) -> Option<Owner> {
-        Some(Owner {
-            uid: self.uid?,
-            job: self.job.clone(),
-            job_alias: self.job_alias.clone(),
-            launcher: self.launcher,
-        })
+    pub fn uid(&self) -> Option<u32> {
+        self.owner.as_ref().map(|owner| owner.uid)
+    }
+
+    pub fn job_name(&self) -> Option<String> {
+        self.owner.as_ref()?.name()
     }
 
     /// The event as someone limited to `scope` may see it, if at all.
     pub fn within(mut self, scope: &Scope) -> Option<Self> {
         self.processes.retain(|process| scope.covers(&process.owner));
-        let shown = match self.owner() {
-            Some(owner) => scope.covers(&owner),
+        let shown = match &self.owner {
+            Some(owner) => scope.covers(owner),
             None => scope.job.is_none() || !self.processes.is_empty(),
         };
         shown.then_some(self)

@@ -9,6 +9,7 @@ pub mod port;
 pub mod print;
 pub mod text;
 mod words;
+mod workload;
 
 use jiff::Timestamp;
 use schemars::JsonSchema;
@@ -18,6 +19,7 @@ pub use self::event::{Event, EventKind};
 pub use self::explanation::Explanation;
 pub use self::port::Port;
 pub use self::words::*;
+pub use self::workload::Workload;
 use crate::units::{Pid, QpNum};
 
 /// The version of every JSON object that qpwatch prints.
@@ -114,34 +116,11 @@ impl Finding {
     }
 }
 
-/// Whose a process is. A job is its id and its uid together.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
-pub struct Owner {
-    pub uid: u32,
-    /// The scheduler's raw id.
-    pub job: Option<String>,
-    /// The id in array form, such as `9912_7`.
-    pub job_alias: Option<String>,
-    /// Where no scheduler names a job: the process that started its ranks.
-    pub launcher: Option<Pid>,
-}
-
-impl Owner {
-    /// What people call the job, and what `--job` takes.
-    pub fn name(&self) -> Option<String> {
-        self.job.clone().or_else(|| self.launcher.map(|pid| format!("launcher-{pid}")))
-    }
-
-    pub fn is_called(&self, name: &str) -> bool {
-        self.job_alias.as_deref() == Some(name) || self.name().as_deref() == Some(name)
-    }
-}
-
 /// The part of one job that runs on this node.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Job {
     #[serde(flatten)]
-    pub owner: Owner,
+    pub owner: Workload,
     pub state: JobState,
     /// Seconds without traffic or work; 0 while it has either.
     pub quiet_s: Option<f64>,
@@ -159,7 +138,7 @@ pub struct Job {
 pub struct Process {
     pub pid: Pid,
     #[serde(flatten)]
-    pub owner: Owner,
+    pub owner: Workload,
     pub command: Option<String>,
     pub rank: Option<u32>,
     pub visibility: Visibility,
@@ -250,7 +229,7 @@ pub struct Scope {
 }
 
 impl Scope {
-    pub fn covers(&self, owner: &Owner) -> bool {
+    pub fn covers(&self, owner: &Workload) -> bool {
         self.uid.is_none_or(|uid| uid == owner.uid) && self.job.as_deref().is_none_or(|job| owner.is_called(job))
     }
 }

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use crate::report::{Counts, Job, Owner, Process, Qp, Report, Visibility};
+use crate::report::{Counts, Job, Process, Qp, Report, Visibility, Workload};
 
 #[derive(Default)]
 pub struct Node {
@@ -32,7 +32,7 @@ pub fn unseen(process: &Process) -> bool {
 }
 
 /// Whether these are the same job, although one of them may not know the array form of its id.
-pub fn identity(owner: &Owner) -> (Option<String>, u32) {
+pub fn identity(owner: &Workload) -> (Option<String>, u32) {
     (owner.name(), owner.uid)
 }
 

@@ -6,7 +6,7 @@ use super::history;
 use super::node::{Group, unseen};
 use super::state::{Listing, Pane, State};
 use crate::report::text::or_dash;
-use crate::report::{Counts, Owner, Port, Process, Qp, QpState, Status};
+use crate::report::{Counts, Port, Process, Qp, QpState, Status, Workload};
 use crate::units::Span;
 
 /// A title and the least width. Each table's widths fit into 80 columns.
@@ -62,7 +62,7 @@ pub fn rows(state: &State, pane: Pane, window: Range<usize>) -> Vec<Row> {
     }
 }
 
-fn job_name(owner: &Owner) -> Option<String> {
+fn job_name(owner: &Workload) -> Option<String> {
     owner.job_alias.clone().or_else(|| owner.name())
 }
 

@@ -8,7 +8,7 @@ use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use super::feed::Answer;
 use super::history::History;
 use super::node::{Group, Node, identity};
-use crate::report::{Owner, Process, Qp};
+use crate::report::{Process, Qp, Workload};
 use crate::units::Pid;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -31,7 +31,7 @@ pub enum Page {
 
 /// Every QP of one job, which is fetched only while it is wanted.
 pub struct Listing {
-    pub owner: Owner,
+    pub owner: Workload,
     pub qps: Option<Answer<Vec<Qp>>>,
 }
 
@@ -51,7 +51,7 @@ pub struct State {
     pub focus: Pane,
     pub quit: bool,
     // A selection names its row, so that it stays put when rows change places. None follows the worst.
-    job: Option<Owner>,
+    job: Option<Workload>,
     rank: Option<Pid>,
     qp: Option<String>,
     port: usize,
@@ -202,7 +202,7 @@ impl State {
         self.job = self.group().map(|group| group.job.owner.clone());
     }
 
-    fn choose_job(&mut self, job: Option<Owner>) {
+    fn choose_job(&mut self, job: Option<Workload>) {
         (self.job, self.rank, self.qp, self.listing) = (job, None, None, None);
     }
 }

@@ -11,7 +11,7 @@ use super::process::Process;
 use super::queue::Queue;
 use super::settings::Settings;
 use super::stall::Stall;
-use crate::report::{Cause, Event, EventKind, KernelQp, Owner, QpState};
+use crate::report::{Cause, Event, EventKind, KernelQp, QpState, Workload};
 use crate::units::{Span, Time, seconds};
 
 /// All that a verdict depends on besides the evidence. A recording starts with this.
@@ -102,9 +102,8 @@ impl Context {
         Event::new(kind, self.timestamp(self.now), &self.rules.host, message)
     }
 
-    fn event_of(&self, kind: EventKind, owner: &Owner, message: String) -> Event {
-        let Owner { uid, job, job_alias, launcher } = owner.clone();
-        Event { uid: Some(uid), job, job_alias, launcher, ..self.event(kind, message) }
+    fn event_of(&self, kind: EventKind, owner: &Workload, message: String) -> Event {
+        Event { owner: Some(owner.clone()), ..self.event(kind, message) }
     }
 
     fn process_event(&self, kind: EventKind, process: &Process, message: String) -> Event {
@@ -118,7 +117,7 @@ impl Context {
         }
     }
 
-    pub fn tell_of_job(&mut self, kind: EventKind, owner: &Owner, waited: Duration, what: String) {
+    pub fn tell_of_job(&mut self, kind: EventKind, owner: &Workload, waited: Duration, what: String) {
         let message = format!("job {} {what}", owner.name().unwrap_or_default());
         self.events.push(Event { quiet_s: Some(seconds(waited)), ..self.event_of(kind, owner, message) });
     }

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::readings::{ActivityReading, AdapterFault, PortReading};
 use super::sample::Sample;
-use crate::report::{Finding, KernelQp, Owner, Source};
+use crate::report::{Finding, KernelQp, Source, Workload};
 use crate::units::{Pid, QpNum};
 
 /// One process with one tree, for as long as both last. Never reused, unlike a pid.
@@ -41,7 +41,7 @@ pub struct Facts {
     pub pid: Pid,
     /// False for a tree whose process cannot be found.
     pub alive: bool,
-    pub owner: Owner,
+    pub owner: Workload,
     pub command: Option<String>,
     pub rank: Option<u32>,
     /// Whether a UCX library is mapped, or may be.

@@ -7,7 +7,7 @@ use super::Context;
 use super::evidence::{Access, ProcId};
 use super::process::Process;
 use super::readings::PortReading;
-use crate::report::{self, Activity, EventKind, JobState, Owner, Visibility};
+use crate::report::{self, Activity, EventKind, JobState, Visibility, Workload};
 use crate::units::{Span, Time, seconds};
 
 /// Packets a second that a port carries for others, such as IPoIB and file systems, while a job hangs.
@@ -21,7 +21,7 @@ pub const NOT_TAKEN_YET: &str = "its ranks' activity has not been taken yet";
 
 #[derive(Default)]
 pub struct Jobs {
-    jobs: BTreeMap<Owner, Job>,
+    jobs: BTreeMap<Workload, Job>,
     flows: BTreeMap<String, Flow>,
 }
 
@@ -76,14 +76,14 @@ enum PortWord {
 
 impl Jobs {
     /// `None` unless the job has been without traffic for long enough to be worth a closer look.
-    pub fn silence(&self, owner: &Owner, now: Time) -> Option<Silence> {
+    pub fn silence(&self, owner: &Workload, now: Time) -> Option<Silence> {
         let job = self.jobs.get(owner).filter(|job| job.silent)?;
         let may_hang = job.traffic.is_some() && job.may_be_quiet && job.state != JobState::Working;
         Some(Silence { span: now - job.traffic.unwrap_or(job.born), may_hang })
     }
 
     /// Whether a scheduler's job has several ranks here and all are stopped. A lone one may have been stopped alone.
-    pub fn is_suspended_whole(&self, owner: &Owner) -> bool {
+    pub fn is_suspended_whole(&self, owner: &Workload) -> bool {
         owner.job.is_some() && self.jobs.get(owner).is_some_and(|job| job.state == JobState::Suspended && job.ranks > 1)
     }
 
@@ -110,8 +110,8 @@ impl Jobs {
     }
 
     pub fn review(&mut self, processes: &BTreeMap<ProcId, Process>, context: &mut Context) {
-        let mut members: BTreeMap<&Owner, Vec<&Process>> = BTreeMap::new();
-        let mut holders: BTreeMap<&str, Option<&Owner>> = BTreeMap::new();
+        let mut members: BTreeMap<&Workload, Vec<&Process>> = BTreeMap::new();
+        let mut holders: BTreeMap<&str, Option<&Workload>> = BTreeMap::new();
         for process in processes.values().filter(|process| process.visibility().0 != Visibility::Stale) {
             let owner = &process.facts.owner;
             process.devices().for_each(|device| {
@@ -139,7 +139,7 @@ impl Jobs {
         }
     }
 
-    fn hear_ports(&self, ranks: &[&Process], holders: &BTreeMap<&str, Option<&Owner>>) -> PortWord {
+    fn hear_ports(&self, ranks: &[&Process], holders: &BTreeMap<&str, Option<&Workload>>) -> PortWord {
         let blind = ranks.iter().any(|rank| rank.hides_traffic());
         // Every queue may send a keepalive every 20 s, and have it acknowledged; so may its peer.
         let keepalives = ranks.iter().map(|rank| rank.queues.len()).sum::<usize>() as f64 / 4.0;
@@ -235,7 +235,7 @@ impl Job {
         self.reviewed = now;
     }
 
-    fn tell(&mut self, owner: &Owner, context: &mut Context) {
+    fn tell(&mut self, owner: &Workload, context: &mut Context) {
         let (now, settings) = (context.now, &context.rules.watch);
         let limit = if self.gpu { settings.gpu_quiet_after.max(settings.quiet_after) } else { settings.quiet_after };
         let waited = now - self.alive;

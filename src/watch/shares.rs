@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use super::evidence::ProcId;
 use super::process::Process;
-use crate::report::Owner;
+use crate::report::Workload;
 
 /// A process weighs as much as this many queues.
 const PROCESS_WEIGHT: usize = 100;
@@ -39,7 +39,7 @@ pub fn even_out(processes: &mut BTreeMap<ProcId, Process>) {
 
 /// Most hangs spread to every rank. So one rank of each job is read more often, and shows them before a round is over.
 pub fn post_lookouts(processes: &mut BTreeMap<ProcId, Process>) {
-    let mut jobs = BTreeMap::<&Owner, (usize, Option<_>)>::new();
+    let mut jobs = BTreeMap::<&Workload, (usize, Option<_>)>::new();
     for (&id, process) in processes.iter() {
         let (weight, best) = jobs.entry(&process.facts.owner).or_default();
         *weight += process.own_weight();

@@ -41,7 +41,7 @@ fn subject(event: &Event) -> Option<String> {
     match event.event {
         Stuck | Unconfirmed | Unpolled | Recovered | Gone | Lost => Some(format!("qp {:?}", event.id)),
         Unresponsive | Responsive => Some(format!("process {:?}", event.pid)),
-        Quiet | Resumed => Some(format!("job {:?} {:?}", event.uid, event.owner()?.name())),
+        Quiet | Resumed => Some(format!("job {:?} {:?}", event.uid(), event.owner.clone()?.name())),
         PortDown | PortUp => Some(format!("port {:?} {:?}", event.device, event.port)),
         _ => None,
     }
@@ -64,7 +64,7 @@ fn still_holds(event: &Event, report: &Report) -> bool {
 }
 
 fn job_of<'a>(event: &Event, report: &'a Report) -> Option<&'a crate::report::Job> {
-    let owner = event.owner()?;
+    let owner = event.owner.clone()?;
     report.jobs.iter().find(|job| job.owner.uid == owner.uid && job.owner.name() == owner.name())
 }
 
@@ -78,7 +78,7 @@ impl Plan {
             self.lanes.values_mut().for_each(|lane| drop(lane.waiting.remove(&subject)));
         }
         for action in actions.iter().filter(|action| action.on.contains(&event.event)) {
-            let lane = self.lanes.entry((action.identity(), event.uid)).or_default();
+            let lane = self.lanes.entry((action.identity(), event.uid())).or_default();
             match action.after.zip(subject(event)) {
                 Some((after, subject)) if lane.waiting.len() < MOST_WAITING => {
                     let lasted = Span::of(event.stalled_s.or(event.quiet_s).unwrap_or(0.0));
@@ -127,7 +127,7 @@ impl Lane {
 
         self.runs.retain(|(time, _)| now - *time < HOUR);
         for event in std::mem::take(&mut self.ready) {
-            let job = event.owner().and_then(|owner| owner.name());
+            let job = event.job_name();
             let asked = |(time, other): &(Time, _)| *other == job && now - *time < ONE_FAULT;
             if action.once_per_job && (job.is_none() || self.runs.iter().any(asked)) {
                 continue;
@@ -154,9 +154,9 @@ mod tests {
     }
 
     fn event(kind: EventKind, uid: u32, qp: u32) -> Event {
-        let (uid, job, id) = (Some(uid), Some("9912".into()), Some(qp.to_string()));
+        let owner = Some(crate::report::Workload { uid, job: Some("9912".into()), ..Default::default() });
         let blank = Event::new(kind, jiff::Timestamp::UNIX_EPOCH, "n1", String::new());
-        Event { uid, job, id, pid: Some(crate::units::Pid(7)), stalled_s: Some(10.0), ..blank }
+        Event { owner, id: Some(qp.to_string()), pid: Some(crate::units::Pid(7)), stalled_s: Some(10.0), ..blank }
     }
 
     fn report(stuck: u64, state: &str) -> Report {

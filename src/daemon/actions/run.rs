@@ -17,7 +17,7 @@ use crate::config::Config;
 use crate::daemon::hub::Hub;
 use crate::job::scheduler::{Record, Scheduler, Stage};
 use crate::job::store::Store;
-use crate::report::{Event, EventKind, text};
+use crate::report::{Event, EventKind, Workload, text};
 use crate::sys::dir::{make_dir, prune};
 use crate::sys::tools::Tools;
 use crate::sys::words::JobId;
@@ -37,7 +37,7 @@ impl Runner {
     }
 
     pub async fn run(self: Rc<Self>, action: Action, event: Event) {
-        let job = event.job.as_ref().map_or(String::new(), |job| format!(" of job {job}"));
+        let job = event.job_name().map_or(String::new(), |job| format!(" of job {job}"));
         let occasion = format!("action {} on {}{job}", action.name(), event.event);
         let outcome = async {
             let _slot = timeout(LONGEST_QUEUEING, self.slots.acquire()).await.context("earlier actions hang")?;
@@ -57,7 +57,7 @@ fn attempt(config: &Config, action: &Action, mut event: Event) -> anyhow::Result
         Err(doubt) if action.once_per_job => return Ok(format!("not run: {doubt:#}")),
         Err(doubt) => {
             // The fault is real, whoever's job it claims to be in.
-            (event.job, event.job_alias) = (None, None);
+            event.owner = event.uid().map(|uid| Workload { uid, ..Workload::default() });
             (None, format!("done, without naming the job: {doubt:#}"))
         }
     };
@@ -70,7 +70,7 @@ fn attempt(config: &Config, action: &Action, mut event: Event) -> anyhow::Result
     command.args(&words[1..]).env_remove("NOTIFY_SOCKET").env_remove("QPWATCH_JOB");
     command.env("QPWATCH_EVENT", event.event.to_string()).env("QPWATCH_HOST", &event.host);
     command.env("QPWATCH_MESSAGE", &*text::plain(&event.message));
-    command.envs(event.uid.map(|uid| ("QPWATCH_UID", uid.to_string())));
+    command.envs(event.uid().map(|uid| ("QPWATCH_UID", uid.to_string())));
     command.envs(record.map(|record| ("QPWATCH_JOB", record.id)));
     let input = serde_json::to_string(&event)? + "\n";
     let output = block_on(command::run(&mut command, input.as_bytes(), action.timeout.0, 4096))?;
@@ -82,7 +82,8 @@ fn attempt(config: &Config, action: &Action, mut event: Event) -> anyhow::Result
 /// The scheduler's record of the event's job, if it bears the event out. `None` where there is no job or no scheduler.
 fn confirm(config: &Config, tools: &Tools, event: &Event) -> anyhow::Result<Option<Record>> {
     let scheduler = Scheduler::of(config);
-    let Some((job, uid)) = event.job.as_ref().zip(event.uid).filter(|_| scheduler != Scheduler::None) else {
+    let Some(Workload { job: Some(job), uid, .. }) = event.owner.clone().filter(|_| scheduler != Scheduler::None)
+    else {
         return Ok(None);
     };
     let id: JobId = job.parse().map_err(anyhow::Error::msg)?;
@@ -120,7 +121,7 @@ fn take_turn(config: &Config, action: &Action, event: &Event, record: Option<&Re
             Store(own)
         }
     };
-    let owner = event.owner().context("the event has no job")?;
+    let owner = event.owner.clone().context("the event has no job")?;
     let dir = store.make_job_dir(&record.map(|record| record.id.clone()).or(owner.name()).unwrap_or_default())?;
     let marker = format!(".action-{}.{}.run{}", action.identity(), owner.uid, record.map_or(0, |record| record.run));
     match File::create_new(dir.join(marker)) {

@@ -43,7 +43,7 @@ pub enum Destination {
 
 /// An event as people read it.
 pub fn line(event: &Event) -> String {
-    let job = event.owner().and_then(|owner| owner.name()).map(|job| format!(" job {job}")).unwrap_or_default();
+    let job = event.job_name().map(|job| format!(" job {job}")).unwrap_or_default();
     plain(&format!("{:.0} {}{job} {}: {}", event.time, event.host, event.event, event.message)).into_owned()
 }
 
@@ -63,8 +63,8 @@ impl Entry {
             .with("QPWATCH_ID", event.id.as_ref())
             .with("QPWATCH_QP", event.qp_num)
             .with("QPWATCH_PID", event.pid)
-            .with("QPWATCH_UID", event.uid)
-            .with("QPWATCH_JOB", event.owner().and_then(|owner| owner.name()))
+            .with("QPWATCH_UID", event.uid())
+            .with("QPWATCH_JOB", event.job_name())
             .with("QPWATCH_RANK", event.rank)
             .with("QPWATCH_DEVICE", event.device.as_ref())
             .with("QPWATCH_PORT", event.port)
@@ -142,8 +142,7 @@ mod tests {
     #[test]
     fn a_users_text_cannot_forge_a_line_or_a_field() {
         let event = Event {
-            uid: Some(1001),
-            job: Some("7\nPRIORITY=0".into()),
+            owner: Some(crate::report::Workload { uid: 1001, job: Some("7\nPRIORITY=0".into()), ..Default::default() }),
             ..Event::new(EventKind::Quiet, Timestamp::UNIX_EPOCH, "n1", "\x1b[2Jwaits".into())
         };
         let entry = Entry::of(&event);

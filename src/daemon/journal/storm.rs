@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::report::{Event, EventKind, Owner};
+use crate::report::{Event, EventKind, Workload};
 use crate::units::{Pid, Time};
 
 /// How many events of one process and kind pass before the counting starts.
@@ -21,14 +21,14 @@ pub struct Storms(BTreeMap<(Subject, EventKind), Storm>);
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Subject {
     Process(Pid),
-    Job(Owner),
+    Job(Workload),
     Device(String),
     Other,
 }
 
 impl Subject {
     fn of(event: &Event) -> Self {
-        let job = || event.owner().map(Self::Job);
+        let job = || event.owner.clone().map(Self::Job);
         event.pid.map(Self::Process).or_else(job).or(event.device.clone().map(Self::Device)).unwrap_or(Self::Other)
     }
 }
@@ -122,8 +122,11 @@ mod tests {
     #[test]
     fn each_quiet_job_gets_its_entry() {
         let mut storms = Storms::default();
-        let quiet =
-            |job: u32| Event { pid: None, uid: Some(1), job: Some(job.to_string()), ..event(0, EventKind::Quiet) };
+        let quiet = |job: u32| Event {
+            pid: None,
+            owner: Some(Workload { uid: 1, job: Some(job.to_string()), ..Workload::default() }),
+            ..event(0, EventKind::Quiet)
+        };
         assert!((0..20).all(|job| storms.admits(&quiet(job), Time(0))));
     }
 

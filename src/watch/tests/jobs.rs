@@ -142,7 +142,7 @@ fn a_port_speaks_for_a_job_only_while_no_other_uses_it() {
     rig.run_with(200.0, sending(2000));
     assert_eq!((rig.kinds(), state(&rig)), (vec![], JobState::Unknown));
     rig.run(80.0);
-    assert_eq!((rig.kinds(), rig.events[0].uid), (vec![Quiet], Some(1001)));
+    assert_eq!((rig.kinds(), rig.events[0].uid()), (vec![Quiet], Some(1001)));
 }
 
 fn sending(packets_a_second: u64) -> impl Fn(&mut Rig) {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use fake_vfs::{SendQueue, Transport};
 
 use super::world::{Shared, World};
-use crate::report::{Activity, Event, EventKind, KernelQp, Owner, QpState, Report, Scope, Source};
+use crate::report::{Activity, Event, EventKind, KernelQp, QpState, Report, Scope, Source, Workload};
 use crate::units::{Pid, QpNum, Time};
 use crate::vfs::session::Session;
 use crate::watch::evidence::{Access, Evidence, Facts, ProcId};
@@ -81,7 +81,7 @@ impl Rig {
         let facts = Facts {
             pid: Pid(42),
             alive: true,
-            owner: Owner { uid: 1001, job: Some("9912".into()), ..Owner::default() },
+            owner: Workload { uid: 1001, job: Some("9912".into()), ..Workload::default() },
             command: Some("lmp".into()),
             rank: Some(3),
             ucx: false,
