@@ -9,13 +9,21 @@ use std::process::Command;
 
 use serde_json::Value;
 
+use super::cluster_cgroup::Cgroup;
 use crate::hook::set_port;
 use crate::support::node::{fake_vfs, for_all_users};
 use crate::support::{QPWATCH, Running, json, wait_for};
 
 pub const LAB: &str = "/run/lab";
 
-pub struct Cluster(#[expect(dead_code, reason = "ends with the test")] Running);
+/// A line for slurm.conf: Slurm tracks a step's processes by cgroup, as most sites do, and waits for every one to end.
+pub const CGROUP: &str = "ProctrackType=proctrack/cgroup\n";
+
+/// The fields are dropped in this order: a cgroup can be removed only after its processes have ended.
+pub struct Cluster {
+    _daemons: Running,
+    _cgroup: Option<Cgroup>,
+}
 
 /// Runs a shell command line as a user, and gives what it printed.
 #[track_caller]
@@ -48,7 +56,9 @@ impl Cluster {
         for node in ["n1", "n2"] {
             Self::set_port(node, "4: ACTIVE");
         }
-        let cluster = Self(Running::start(&mut shell(0, "exec sh /run/lab/cluster.sh")));
+        let cgroup = slurm.contains(CGROUP.trim()).then(Cgroup::create);
+        let daemons = Running::start(&mut shell(0, "exec sh /run/lab/cluster.sh"));
+        let cluster = Self { _daemons: daemons, _cgroup: cgroup };
         wait_for("the controller", || lab.join("ready").exists().then_some(()));
         for node in ["n1", "n2"] {
             cluster.wait_for_node(node, "idle none");
@@ -104,11 +114,12 @@ impl Cluster {
         sh(uid, &format!("sbatch --parsable -o {LAB}/out/%j.log {options} --wrap '{line}'"))
     }
 
-    /// Cancels a job, and waits until its epilogs have run.
+    /// Cancels a job, with all of its components or array tasks, and waits until their epilogs have run.
     pub fn cancel(&self, job: &str) {
         sh(0, &format!("scancel {job}"));
         wait_for("the job to end", || {
-            (sh(0, &format!("squeue -h -t all -j {job} -o %T")) == "CANCELLED").then_some(())
+            let states = sh(0, &format!("squeue -h -t all -j {job} -o %T"));
+            states.lines().all(|state| ["CANCELLED", "COMPLETED", "FAILED"].contains(&state)).then_some(())
         });
     }
 

@@ -11,6 +11,10 @@ if [ "${1:-}" ]; then
     mount -t tmpfs -o mode=755 user /run/user
     mount --bind "$1/lib" /var/lib
     mount --bind "$1/run" /run/qpwatch
+    if [ -d cgroup ]; then
+        mount -t tmpfs -o mode=755 cgroup /sys/fs/cgroup
+        mount --mkdir --bind "cgroup/$1" /sys/fs/cgroup/freezer
+    fi
     qpwatch daemon 2>"$1/daemon.log" &
     slurmd -D -N "$1" >"$1/slurmd.log" 2>&1 &
     wait
@@ -37,11 +41,10 @@ SlurmUser=root
 StateSaveLocation=/run/lab/state
 SlurmdSpoolDir=/var/lib/slurmd
 SlurmdPidFile=/run/lab/slurmd-%n.pid
-ProctrackType=proctrack/linuxproc
 SelectType=select/cons_tres
 SelectTypeParameters=CR_Core_Memory
 DefMemPerCPU=100
-SchedulerParameters=batch_sched_delay=0,sched_interval=1,nohold_on_prolog_fail
+SchedulerParameters=batch_sched_delay=0,sched_interval=1,bf_interval=1,nohold_on_prolog_fail
 SlurmdParameters=config_overrides
 MailProg=/bin/true
 MessageTimeout=60
@@ -51,6 +54,11 @@ NodeName=n2 NodeHostname=host-n2 NodeAddr=127.0.0.1 Port=17002 CPUs=4 RealMemory
 PartitionName=all Nodes=n[1-2] Default=YES
 END
 sed -i 's/^HealthCheckInterval=.*/HealthCheckInterval=2/' /etc/slurm/slurm.conf
+if [ -d cgroup ]; then
+    echo CgroupPlugin=cgroup/v1 >/etc/slurm/cgroup.conf
+else
+    echo ProctrackType=proctrack/linuxproc >>/etc/slurm/slurm.conf
+fi
 if grep -q job_container /etc/slurm/slurm.conf; then
     printf 'AutoBasePath=true\nBasePath=/var/lib/containers\n' >/etc/slurm/job_container.conf
 fi

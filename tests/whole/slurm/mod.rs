@@ -1,6 +1,8 @@
 //! The hooks, `job` and actions on a real two-node Slurm, set up with the snippets that are shipped.
 
 mod cluster;
+mod cluster_cgroup;
+mod rollout;
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -36,6 +38,7 @@ fn with_real_ucx(slurm: &str) -> (Cluster, String) {
 }
 
 #[test]
+#[ignore = "needs root, FUSE and Slurm"]
 fn real_ucx_is_observed_through_the_prologs_server_until_the_users_last_job_ends() {
     isolated(|| {
         let (cluster, program) = with_real_ucx("");
@@ -59,6 +62,7 @@ fn real_ucx_is_observed_through_the_prologs_server_until_the_users_last_job_ends
 }
 
 #[test]
+#[ignore = "needs root, FUSE and Slurm"]
 fn real_ucx_is_observed_in_a_job_with_a_private_tmp() {
     isolated(|| {
         let (cluster, program) = with_real_ucx("JobContainerType=job_container/tmpfs\nPrologFlags=Contain\n");
@@ -71,6 +75,7 @@ fn real_ucx_is_observed_in_a_job_with_a_private_tmp() {
 }
 
 #[test]
+#[ignore = "needs root, FUSE and Slurm"]
 fn a_stalled_job_that_is_cancelled_leaves_its_story_and_its_nodes_in_service() {
     isolated(|| {
         let cluster = Cluster::start(&format!("drain = true\n{SHARED}"), "");
@@ -96,6 +101,7 @@ fn a_stalled_job_that_is_cancelled_leaves_its_story_and_its_nodes_in_service() {
 }
 
 #[test]
+#[ignore = "needs root, FUSE and Slurm"]
 fn a_claimed_job_id_requeues_nothing_and_alters_no_summary() {
     isolated(|| {
         let action = |name| {
@@ -148,6 +154,7 @@ fn a_claimed_job_id_requeues_nothing_and_alters_no_summary() {
 }
 
 #[test]
+#[ignore = "needs root, FUSE and Slurm"]
 fn a_required_port_drains_its_node_until_it_is_repaired_and_other_drains_stay() {
     isolated(|| {
         let cluster = Cluster::start("drain = true\n[ports]\nrequired = ['mlx5_0:1']", "");
@@ -171,6 +178,7 @@ fn a_required_port_drains_its_node_until_it_is_repaired_and_other_drains_stay() 
 }
 
 #[test]
+#[ignore = "needs root, FUSE and Slurm"]
 fn a_prolog_that_finds_the_port_down_keeps_the_job_off_the_node() {
     isolated(|| {
         let cluster = Cluster::start("drain = true\n[ports]\nrequired = ['mlx5_0:1']", "");
@@ -189,6 +197,7 @@ fn a_prolog_that_finds_the_port_down_keeps_the_job_off_the_node() {
 }
 
 #[test]
+#[ignore = "needs root, FUSE and Slurm"]
 fn jobs_run_as_usual_with_the_daemon_dead_or_stopped_the_config_broken_or_qpwatch_gone() {
     isolated(|| {
         let cluster = Cluster::start(&format!("drain = true\n{SHARED}"), "");
@@ -211,6 +220,7 @@ fn jobs_run_as_usual_with_the_daemon_dead_or_stopped_the_config_broken_or_qpwatc
 }
 
 #[test]
+#[ignore = "needs root, FUSE and Slurm"]
 fn a_running_job_points_at_the_stopped_rank_and_not_at_the_one_that_waits() {
     isolated(|| {
         let cluster = Cluster::start("", "");
@@ -240,6 +250,7 @@ fn a_running_job_points_at_the_stopped_rank_and_not_at_the_one_that_waits() {
 }
 
 #[test]
+#[ignore = "needs root, FUSE and Slurm"]
 fn a_node_that_does_not_answer_srun_is_the_suspect() {
     isolated(|| {
         let cluster = Cluster::start("", "");
