@@ -6,10 +6,9 @@ fn main() {
     println!("cargo::rerun-if-changed=bridge");
     let library = PathBuf::from(std::env::var_os("OUT_DIR").expect("cargo sets OUT_DIR")).join("libqpwatch_bridge.so");
     let mut build = cc::Build::new();
-    // A new compiler's new warning should fail the tests, not someone's installation.
-    let strict = std::env::var_os("PROFILE").is_some_and(|profile| profile == "debug");
+    // A new compiler's new warning must not fail a user's build. A test compiles with -Werror instead.
     build.std("gnu11").opt_level(2).debug(false).pic(true).warnings(true).extra_warnings(true);
-    let compiler = build.warnings_into_errors(strict).get_compiler();
+    let compiler = build.get_compiler();
     let link_with = |libraries: [&str; 2]| {
         let mut command = compiler.to_command();
         command.args(["-shared", "-fvisibility=hidden", "-fno-lto", "-U_FORTIFY_SOURCE", "-s", "-o"]).arg(&library);

@@ -180,4 +180,12 @@ impl Tree for Clocked {
     fn ping(&mut self) -> io::Result<()> {
         self.tree().ping()
     }
+
+    fn mark_dirty(&mut self, iface: &Path) -> io::Result<bool> {
+        self.tree().mark_dirty(iface)
+    }
+
+    fn is_protected(&self) -> bool {
+        self.0.is_protected()
+    }
 }

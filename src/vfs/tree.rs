@@ -33,4 +33,16 @@ pub trait Tree: Send {
     fn ping(&mut self) -> io::Result<()> {
         self.list(Path::new("")).map(drop)
     }
+
+    /// Makes the next listing of an interface (`uct/worker/W/iface/I`) look for new queues, as UCX forgets one
+    /// that is made during a listing. Says whether that could be done: only the bridge can do it.
+    fn mark_dirty(&mut self, _iface: &Path) -> io::Result<bool> {
+        Ok(false)
+    }
+
+    /// Whether the process keeps each request apart from the creation and removal of endpoints, and drops the
+    /// directory of an endpoint before it frees it. Where it does not, a read can crash it.
+    fn is_protected(&self) -> bool {
+        false
+    }
 }
