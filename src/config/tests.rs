@@ -93,7 +93,16 @@ fn the_packaged_file_changes_nothing_and_shows_the_real_defaults() {
     defaults.daemon.sysfs = Some(defaults.sysfs().into());
     assert_eq!(format!("{:?}", load(uncommented("#"), &[]).unwrap()), format!("{defaults:?}"));
     let examples = load(uncommented("##?"), &[]).unwrap();
-    assert_eq!((examples.action.len(), examples.probe.len()), (1, 1));
+    assert_eq!((examples.action.len(), examples.probe.len()), (1, 2));
+    let draining: Vec<_> = examples.probe.iter().filter(|probe| probe.local).map(|probe| probe.name.as_str()).collect();
+    assert_eq!(draining, ["adapter"], "an outage of a shared service must drain no node");
+}
+
+#[test]
+fn a_uid_may_be_excluded_without_quotes() {
+    let config = load("[watch]\nexclude_users = [1001, 'alice']", &[]).unwrap();
+    assert_eq!(config.watch.exclude_users, ["1001", "alice"]);
+    assert!(load("[watch]\nexclude_users = [-1]", &[]).unwrap_err().contains("name or uid"));
 }
 
 #[test]

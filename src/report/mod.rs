@@ -9,7 +9,7 @@ pub mod port;
 pub mod print;
 pub mod text;
 mod words;
-mod workload;
+pub mod workload;
 
 use jiff::Timestamp;
 use schemars::JsonSchema;
@@ -45,6 +45,9 @@ pub struct Report {
     pub processes: Vec<Process>,
     #[serde(default)]
     pub ports: Vec<Port>,
+    /// QPs that the kernel holds in the error state while their job waits.
+    #[serde(default)]
+    pub qps_in_error: u64,
     /// Every QP that is not idle or active; all of them on request.
     #[serde(default)]
     pub qps: Vec<Qp>,

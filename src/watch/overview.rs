@@ -42,6 +42,7 @@ impl Watch {
         }
         report.processes.sort_by_key(|process| process.pid);
         report.counts = total.counts;
+        report.qps_in_error = in_error;
 
         let mut findings = queue_findings(&total);
         if in_error > 0 {

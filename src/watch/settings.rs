@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::report::Visibility;
 use crate::units::Span;
@@ -26,11 +26,14 @@ pub struct Settings {
     /// Percent of one core.
     pub cpu_budget: f64,
     /// Names or uids whose processes are never read.
+    #[serde(deserialize_with = "names_or_uids")]
     pub exclude_users: Vec<String>,
     /// Patterns for commands that are never read.
     pub exclude_commands: Vec<String>,
     /// Patterns for commands of services, whose silence is normal.
     pub never_quiet: Vec<String>,
+    /// Environment variables that hold a job's id where no scheduler sets one, as under Kubernetes.
+    pub job_variables: Vec<String>,
 }
 
 impl Default for Settings {
@@ -48,8 +51,24 @@ impl Default for Settings {
             exclude_users: Vec::new(),
             exclude_commands: Vec::new(),
             never_quiet: Vec::new(),
+            job_variables: Vec::new(),
         }
     }
+}
+
+/// A uid may be written without quotes.
+fn names_or_uids<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected a user's name or uid")]
+    enum User {
+        Name(String),
+        Uid(u32),
+    }
+    let as_text = |user| match user {
+        User::Name(name) => name,
+        User::Uid(uid) => uid.to_string(),
+    };
+    Ok(Vec::<User>::deserialize(input)?.into_iter().map(as_text).collect())
 }
 
 /// Whether a command's name fits one of a site's patterns.

@@ -47,7 +47,7 @@ pub fn isolated(body: impl FnOnce()) {
         return body();
     }
     let test = std::thread::current().name().unwrap().to_owned();
-    let output = again_in_namespaces().args(["--exact", &test, "--nocapture"]).output().unwrap();
+    let output = again_in_namespaces().args(["--exact", &test, "--nocapture", "--include-ignored"]).output().unwrap();
     let said = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success() && said.contains("ok. 1 passed"), "{said}");
 }
