@@ -39,6 +39,16 @@ pub struct Change {
     pub message: String,
 }
 
+/// What a port counted between two readings.
+#[derive(Clone, Copy, Debug)]
+pub struct Interval {
+    pub from: Time,
+    pub until: Time,
+    pub retries: u64,
+    pub not_ready: u64,
+    pub received: u64,
+}
+
 impl Change {
     fn new(kind: EventKind, (device, port): &(String, u32), words: &str) -> Self {
         Self { kind, device: device.clone(), port: *port, message: format!("port {device}:{port} {words}") }
@@ -123,6 +133,18 @@ impl Ports {
 
     fn of<'a>(&'a self, device: &'a str) -> impl Iterator<Item = &'a History> {
         self.known.values().filter(move |port| port.last.device == device)
+    }
+
+    /// The intervals between the kept readings of each of a device's ports, oldest first for each port.
+    pub fn intervals<'a>(&'a self, device: &'a str) -> impl Iterator<Item = Interval> + 'a {
+        let pairs = self.of(device).flat_map(|port| port.points.iter().zip(port.points.iter().skip(1)));
+        pairs.map(|(first, second)| Interval {
+            from: first.at,
+            until: second.at,
+            retries: second.of(counters::Role::Retries) - first.of(counters::Role::Retries),
+            not_ready: second.of(counters::Role::NotReady) - first.of(counters::Role::NotReady),
+            received: second.of(counters::Role::Received) - first.of(counters::Role::Received),
+        })
     }
 
     /// `port` is known only where the kernel shows the QP.
