@@ -3,22 +3,20 @@
 use std::sync::Arc;
 
 use super::descriptors::{Descriptors, Source};
-use super::stack;
 use super::verdict::{Doing, Sign};
+use super::{file_wait, stack};
 use crate::node::libraries::{CodeMap, Kind, Library};
 use crate::node::proc::Task;
 
 /// Of a `poll` or a `select`.
 const MAX_WAITED: u64 = 1024;
-
-/// Parts of the names of kernel functions in which a file system waits for its server, although a signal may end it.
-const FILE_WAITS: &[&str] =
-    &["request_wait_answer", "fuse_get_req", "ptlrpc", "cl_sync_io", "ldlm_", "rpc_wait", "p9_"];
+/// The usual ceiling on a process's descriptors, which `poll` does not let its count exceed.
+const MAX_POLLED: u64 = 1 << 20;
 
 /// A system call in progress.
-struct Call {
-    number: i64,
-    arguments: [u64; 2],
+pub struct Call {
+    pub number: i64,
+    pub arguments: [u64; 2],
     stack_pointer: u64,
 }
 
@@ -50,10 +48,35 @@ impl Call {
             libc::SYS_ppoll => Wait::Poll,
             libc::SYS_pselect6 => Wait::Select,
             libc::SYS_read => Wait::Read,
-            // A `poll` goes on under this number after the job was suspended, with its arguments still in place.
-            libc::SYS_restart_syscall if task.wchan()?.contains("poll") => Wait::Poll,
+            libc::SYS_restart_syscall if self.continues_poll(task) => Wait::Poll,
             _ => return None,
         })
+    }
+
+    /// After a stop, `poll`, the sleeps and a futex wait all go on under one number, with their arguments in place.
+    fn continues_poll(&self, task: Task) -> bool {
+        // A sleep has a null pointer, an address or a flag where `poll` has its count, and then no address before it.
+        let count = self.arguments[1];
+        if !(1..=MAX_POLLED).contains(&count) {
+            return false;
+        }
+        let entries = self.poll_entries(task);
+        // A futex wait has an address and a small number too, but nothing like a list of descriptors there.
+        let may_be_futex = count as i32 & libc::FUTEX_CMD_MASK == libc::FUTEX_WAIT
+            || count as i32 & libc::FUTEX_CMD_MASK == libc::FUTEX_WAIT_BITSET;
+        let is_waiting = |entry: &libc::pollfd| entry.revents == 0 && (entry.fd < 0 || entry.events != 0);
+        !entries.is_empty() && (!may_be_futex || entries.iter().all(is_waiting))
+    }
+
+    fn poll_entries(&self, task: Task) -> Vec<libc::pollfd> {
+        let [address, count] = self.arguments;
+        let bytes = stack::peek(task, address, count.min(MAX_WAITED) as usize * size_of::<libc::pollfd>());
+        let entry = |&[a, b, c, d, e, f, g, h]: &[u8; 8]| libc::pollfd {
+            fd: i32::from_ne_bytes([a, b, c, d]),
+            events: i16::from_ne_bytes([e, f]),
+            revents: i16::from_ne_bytes([g, h]),
+        };
+        bytes.as_chunks().0.iter().map(entry).collect()
     }
 
     fn source(&self, task: Task, descriptors: &mut Descriptors) -> Option<Source> {
@@ -61,8 +84,7 @@ impl Call {
         match self.wait(task)? {
             Wait::Epoll | Wait::Read => descriptors.among(&[first as u32], false),
             Wait::Poll => {
-                let entries = stack::peek(task, first, second.min(MAX_WAITED) as usize * size_of::<libc::pollfd>());
-                let fds: Vec<_> = entries.as_chunks().0.iter().step_by(2).map(|fd| u32::from_ne_bytes(*fd)).collect();
+                let fds: Vec<_> = self.poll_entries(task).iter().map(|entry| entry.fd as u32).collect();
                 descriptors.among(&fds, true)
             }
             Wait::Select => {
@@ -80,11 +102,11 @@ pub fn sign(task: Task, map: &CodeMap, descriptors: &mut Descriptors) -> Sign {
         Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => return unseen(task, map, descriptors),
         line => line.ok().as_deref().and_then(Call::parse),
     };
-    let Some(call) = call else { return plain(task) };
+    let Some(call) = call else { return plain(task, None) };
     let source = call.source(task, descriptors);
     let may_matter = task.is_main() || source.is_some() || map.has(|library| library.kind == Kind::Gpu);
     if !may_matter {
-        return plain(task);
+        return plain(task, Some(&call));
     }
     let callers = stack::callers(task, map, call.stack_pointer);
     let caller = callers.first().cloned();
@@ -105,15 +127,17 @@ pub fn sign(task: Task, map: &CodeMap, descriptors: &mut Descriptors) -> Sign {
         _ if in_gpu && origin().is_none_or(|code| code.kind != Kind::Gpu) => {
             Sign::new(Doing::Gpu, caller, "waits in a GPU runtime")
         }
-        _ => Sign { library: caller.filter(|library| library.kind != Kind::Gpu), ..plain(task) },
+        _ => Sign { library: caller.filter(|library| library.kind != Kind::Gpu), ..plain(task, Some(&call)) },
     }
 }
 
-fn plain(task: Task) -> Sign {
+fn plain(task: Task, call: Option<&Call>) -> Sign {
     match task.wchan() {
-        Some(place) if FILE_WAITS.iter().any(|wait| place.contains(wait)) => blocked(task),
+        Some(place) if file_wait::is_place_of_one(&place) => blocked(task),
         Some(place) => Sign::new(Doing::Sleeping, None, format!("sleeps in {place}")),
-        None => Sign::new(Doing::Sleeping, None, "sleeps"),
+        None => {
+            call.and_then(|call| file_wait::by_call(task, call)).unwrap_or(Sign::new(Doing::Sleeping, None, "sleeps"))
+        }
     }
 }
 
@@ -128,10 +152,14 @@ fn unseen(task: Task, map: &CodeMap, descriptors: &mut Descriptors) -> Sign {
     let on_completions = may_be(&["poll", "select", "uverbs"])
         && descriptors.among_all().is_some_and(|source| source == Source::UcxWorker || task.is_main());
     let on_gpu = task.is_main() && map.has(|library| library.kind == Kind::Gpu) && may_be(&["poll", "futex", "kfd"]);
-    if !on_completions && !on_gpu {
-        return plain(task);
-    }
+    let doing = if on_completions || on_gpu {
+        Doing::Undecided
+    } else if place.is_none() && file_wait::sleeps_without_wchan(task) {
+        Doing::AsleepOrBlocked
+    } else {
+        return plain(task, None);
+    };
     let words =
         "waits, and the kernel does not show on what: run qpwatch as root, or `sysctl kernel.yama.ptrace_scope=0`";
-    Sign::new(Doing::Undecided, None, words)
+    Sign::new(doing, None, words)
 }

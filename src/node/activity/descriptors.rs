@@ -40,6 +40,7 @@ struct Member {
 }
 
 impl Descriptors {
+    /// `pid` may be that of any thread, and must be that of a live one.
     pub fn new(pid: Pid) -> Self {
         Self { pid, kinds: HashMap::new(), sets_read: 0 }
     }

@@ -41,7 +41,7 @@ pub fn holder(pid: Pid) -> Option<&'static str> {
     let mut state = pulse::state(task)?;
     if state == 'Z' {
         // The main thread can end before the others.
-        task.tid = *proc::numbered(format!("/proc/{pid}/task"), 2).ok()?.get(1)?;
+        task.tid = proc::live_thread(pid).0;
         state = pulse::state(task)?;
     }
     let may_be_frozen = match state {

@@ -23,7 +23,7 @@ pub struct Totals {
 impl Totals {
     /// Leaves out the helpers, whose answers to our own questions would count as the job's I/O.
     pub fn read(pid: Pid, helpers: &[Task]) -> Option<Self> {
-        let mut totals = Self::parse(&proc::read(format!("/proc/{pid}/io")).ok()?)?;
+        let mut totals = Self::parse(&proc::read(format!("/proc/{}/io", proc::live_thread(pid))).ok()?)?;
         for helper in helpers.iter().filter_map(|task| Self::parse(&task.read("io").ok()?)) {
             totals.streamed = totals.streamed.saturating_sub(helper.streamed);
             totals.calls = totals.calls.saturating_sub(helper.calls);

@@ -34,7 +34,7 @@ impl Memory {
         match old {
             Some(old) if old.code_size == code_size => Ok(Self { code: Code { fresh: false, ..old.code }, ..old }),
             old => {
-                let code = Code { owner: Pid(task.tid), map: CodeMap::read(Pid(task.tid))?, fresh: true };
+                let code = Code { owner: pid, map: CodeMap::read(pid)?, fresh: true };
                 Ok(Self { image, code_size, code, io: old.and_then(|old| old.io) })
             }
         }
@@ -51,7 +51,6 @@ impl Memory {
 
 /// A code map that is read again, once in a look, when it proves out of date.
 pub struct Code {
-    /// A live thread: a main thread that has ended shows no mappings.
     owner: Pid,
     pub map: CodeMap,
     fresh: bool,

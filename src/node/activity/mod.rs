@@ -2,6 +2,7 @@
 
 mod asleep;
 mod descriptors;
+mod file_wait;
 mod frozen;
 mod io;
 mod memory;

@@ -47,7 +47,7 @@ fn is_rerun_of(test: &str, command: impl FnOnce(&Path) -> Command) -> bool {
     let rerun = std::env::var_os("QPWATCH_TEST_RERUN").is_some();
     if !rerun {
         let mut command = command(&std::env::current_exe().unwrap());
-        let output = command.arg(test).env("QPWATCH_TEST_RERUN", "1").output().unwrap();
+        let output = command.args([test, "--include-ignored"]).env("QPWATCH_TEST_RERUN", "1").output().unwrap();
         let text = String::from_utf8_lossy(&output.stdout);
         assert!(text.contains("ok. 1 passed"), "{text}");
     }
@@ -55,6 +55,7 @@ fn is_rerun_of(test: &str, command: impl FnOnce(&Path) -> Command) -> bool {
 }
 
 #[test]
+#[ignore = "needs UCX and perf events"]
 fn a_poll_loop_is_polling_wherever_else_it_spends_its_time() {
     for behaviour in ["poll", "poll-yield", "poll-eventfd", "poll-nap", "sleep poll", "exit poll"] {
         assert!(expect(&Rank::doing(behaviour), Polling, false).polls_ucx(), "{behaviour}");
@@ -62,6 +63,7 @@ fn a_poll_loop_is_polling_wherever_else_it_spends_its_time() {
 }
 
 #[test]
+#[ignore = "needs UCX and perf events"]
 fn ucx_perftest_polls() {
     let mut perftest = Command::new("stdbuf");
     perftest.args("-oL ucx_perftest -l -t tag_lat -n 100000000000 -f".split(' ')).env("UCX_TLS", "posix,self");
@@ -73,6 +75,7 @@ fn ucx_perftest_polls() {
 }
 
 #[test]
+#[ignore = "needs UCX and perf events"]
 fn a_progress_thread_beside_work_is_polling_and_working() {
     for behaviours in ["compute poll", "compute ucp-wait", "checkpoint poll"] {
         expect(&Rank::doing(behaviours), Polling, true);
@@ -80,13 +83,15 @@ fn a_progress_thread_beside_work_is_polling_and_working() {
 }
 
 #[test]
+#[ignore = "needs UCX and perf events"]
 fn waiting_on_the_event_descriptor_is_polling() {
-    for behaviour in ["ucp-wait", "efd-epoll", "efd-poll", "efd-select", "sleep efd-epoll"] {
+    for behaviour in ["ucp-wait", "efd-epoll", "efd-poll", "efd-select", "sleep efd-epoll", "exit ucp-wait"] {
         assert!(expect(&Rank::doing(behaviour), Polling, false).polls_ucx(), "{behaviour}");
     }
 }
 
 #[test]
+#[ignore = "needs UCX and perf events"]
 fn idle_event_loops_naps_log_lines_and_helper_threads_are_sleep() {
     for behaviours in
         ["sleep", "idle-loop idle-loop", "nap", "log", "sleep async=poll-nap fuse=checkpoint qpwatch-bridge=efd-poll"]
@@ -96,6 +101,7 @@ fn idle_event_loops_naps_log_lines_and_helper_threads_are_sleep() {
 }
 
 #[test]
+#[ignore = "needs UCX and perf events"]
 fn work_in_the_program_or_in_libc_is_computing() {
     for behaviours in ["compute", "copy", "sleep compute log"] {
         expect(&Rank::doing(behaviours), Computing, true);
@@ -103,12 +109,14 @@ fn work_in_the_program_or_in_libc_is_computing() {
 }
 
 #[test]
+#[ignore = "needs UCX and perf events"]
 fn a_buffered_checkpoint_is_io_and_a_wait_in_the_kernel_is_blocked() {
     expect(&Rank::doing("checkpoint"), Io, true);
     expect(&Rank::doing("block"), Blocked, false);
 }
 
 #[test]
+#[ignore = "needs UCX and perf events"]
 fn each_library_is_known_by_its_name_even_when_renamed_and_deleted() {
     for (file, name, activity, works, in_ucx) in [
         ("libucp-14c218c5.so.0.0.0", "libucp", Polling, false, true),
@@ -122,6 +130,7 @@ fn each_library_is_known_by_its_name_even_when_renamed_and_deleted() {
 }
 
 #[test]
+#[ignore = "needs UCX and perf events"]
 fn a_gpu_runtime_holds_a_rank_that_spins_or_sleeps_in_it_but_its_own_threads_do_not() {
     for behaviours in ["library-spin", "library-wait", "sleep library-wait"] {
         let reading = expect(&Rank::with_library("libcuda.so.1", behaviours), Gpu, false);
@@ -134,6 +143,7 @@ fn a_gpu_runtime_holds_a_rank_that_spins_or_sleeps_in_it_but_its_own_threads_do_
 }
 
 #[test]
+#[ignore = "needs UCX and perf events"]
 fn a_signal_stops_a_rank_and_it_waits_on_as_before() {
     let rank = Rank::doing("efd-poll");
     expect(&rank, Polling, false);
@@ -143,6 +153,35 @@ fn a_signal_stops_a_rank_and_it_waits_on_as_before() {
     assert_eq!(expect(&rank, Stopped, false).detail, "it is stopped by a signal");
     rank.signal(Signal::CONT);
     expect(&rank, Polling, false);
+}
+
+#[test]
+#[ignore = "needs root, UCX and perf events"]
+fn without_wchan_a_poll_that_was_stopped_is_still_told_from_other_waits_and_a_doubtful_wait_is_unknown() {
+    let with_own_mounts = |tests: &Path| {
+        let mut command = Command::new("unshare");
+        command.arg("-m").arg(tests);
+        command
+    };
+    if is_rerun_of("without_wchan_a_poll_that_was_stopped", with_own_mounts) {
+        for (behaviour, activity) in [("efd-poll", Polling), ("timed-wait", Sleeping), ("long-sleep", Sleeping)] {
+            let rank = Rank::doing(behaviour);
+            rank.hide_wchan();
+            expect(&rank, activity, false);
+            rank.signal(Signal::STOP);
+            expect(&rank, Stopped, false);
+            rank.signal(Signal::CONT);
+            expect(&rank, activity, false);
+        }
+
+        let dir = tempfile::tempdir().unwrap();
+        let fifo = dir.path().join("fifo");
+        assert!(Command::new("mkfifo").arg(&fifo).status().unwrap().success());
+        let rank = Rank::start(Command::new(program("rank")).arg("open").env("FILE", fifo));
+        expect(&rank, Sleeping, false);
+        rank.hide_wchan();
+        assert!(expect(&rank, Unknown, false).detail.contains("a file server or a FIFO"));
+    }
 }
 
 /// A cgroup of one rank, which is thawed and removed at the end.
@@ -167,6 +206,7 @@ impl Drop for Freezer {
 }
 
 #[test]
+#[ignore = "needs root, UCX and perf events"]
 fn each_cgroup_freezer_of_this_machine_stops_a_rank() {
     let mut freezers = 0;
     for mount in procfs::process::Process::myself().unwrap().mountinfo().unwrap() {
@@ -192,6 +232,7 @@ fn each_cgroup_freezer_of_this_machine_stops_a_rank() {
 }
 
 #[test]
+#[ignore = "needs UCX and perf events"]
 fn ranks_that_share_one_cpu_with_many_others_are_still_told_apart() {
     let cpu = rustix::thread::sched_getcpu().to_string();
     let pinned = |behaviours: &str| {
@@ -204,6 +245,7 @@ fn ranks_that_share_one_cpu_with_many_others_are_still_told_apart() {
 }
 
 #[test]
+#[ignore = "needs UCX and perf events"]
 fn without_perf_a_rank_that_runs_is_unknown_and_the_others_are_still_known() {
     if is_rerun_of("without_perf_a_rank_that_runs", |tests| without_perf(tests)) {
         for behaviour in ["poll", "compute", "poll-nap"] {
@@ -220,6 +262,7 @@ fn without_perf_a_rank_that_runs_is_unknown_and_the_others_are_still_known() {
 }
 
 #[test]
+#[ignore = "needs root, UCX and perf events"]
 fn an_ordinary_user_sees_their_own_ranks_and_no_others() {
     let dir =
         tempfile::Builder::new().permissions(std::os::unix::fs::PermissionsExt::from_mode(0o755)).tempdir().unwrap();
@@ -234,12 +277,14 @@ fn an_ordinary_user_sees_their_own_ranks_and_no_others() {
         // Debian's kernels forbid perf to users by default.
         expect(&Rank::doing("poll"), if try_perf().is_ok() { Polling } else { Unknown }, false);
         expect(&Rank::doing("ucp-wait"), Polling, false);
+        expect(&Rank::doing("exit checkpoint"), Io, true);
         let reading = observe(Pid(std::os::unix::process::parent_id()));
         assert!(reading.activity == Unknown && reading.detail.contains("as root"), "{reading:?}");
     }
 }
 
 #[test]
+#[ignore = "needs UCX and perf events"]
 fn a_process_that_has_exited_is_unknown_and_not_frozen() {
     let pid = Pid(Rank::doing("sleep").pid());
     assert_eq!((observe(pid), is_frozen(pid)), (unknown("it has exited".into()), false));

@@ -6,6 +6,7 @@ use super::descriptors::Descriptors;
 use super::survey::{MAX_THREADS, Survey, Thread};
 use super::{asleep, sampler, stack};
 use crate::node::libraries::{CodeMap, Kind, Library};
+use crate::node::proc::live_thread;
 use crate::report::Activity;
 use crate::units::Pid;
 use crate::watch::readings::ActivityReading;
@@ -17,6 +18,8 @@ const TICKS_IN_KERNEL: u32 = 1000;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Doing {
     Sleeping,
+    /// The kernel does not show which.
+    AsleepOrBlocked,
     Blocked,
     Gpu,
     Computing,
@@ -45,7 +48,7 @@ impl Sign {
 
 /// `io_rate` is in bytes a second, if the process moves file data.
 pub fn judge(pid: Pid, survey: &Survey, map: &CodeMap, io_rate: Option<f64>) -> ActivityReading {
-    let mut descriptors = Descriptors::new(pid);
+    let mut descriptors = Descriptors::new(live_thread(pid));
     // Where only one thread runs, the I/O is that thread's, and explains it without any sample.
     let explained = io_rate.is_some() && survey.threads.iter().filter(|thread| thread.runs()).count() == 1;
     let mut signs = Vec::new();
@@ -84,7 +87,7 @@ pub fn judge(pid: Pid, survey: &Survey, map: &CodeMap, io_rate: Option<f64>) -> 
             Doing::Gpu => Activity::Gpu,
             Doing::Computing => Activity::Computing,
             Doing::Io => Activity::Io,
-            Doing::Undecided => Activity::Unknown,
+            Doing::Undecided | Doing::AsleepOrBlocked => Activity::Unknown,
             Doing::Polling => Activity::Polling,
         },
         works: signs.iter().any(|(_, sign)| sign.works),

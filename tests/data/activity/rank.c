@@ -7,6 +7,7 @@
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <linux/futex.h>
 #include <poll.h>
 #include <pthread.h>
 #include <sched.h>
@@ -18,6 +19,8 @@
 #include <sys/eventfd.h>
 #include <sys/prctl.h>
 #include <sys/select.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
 #include <time.h>
 #include <ucp/api/ucp.h>
 #include <unistd.h>
@@ -86,6 +89,13 @@ static void block_in_kernel(void) {
     }
 }
 
+/* A futex whose word happens to equal the worker's descriptor, so that its arguments resemble those of a poll. */
+static void timed_wait(ucp_worker_h worker) {
+    static int word[512];
+    word[0] = armed(worker);
+    syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, word[0], &(struct timespec){.tv_sec = 100000});
+}
+
 #define ON(name) if (!strcmp(what, name)) for (;;)
 #define STANDIN(name) ((void (*)(void))dlsym(library, name))
 
@@ -119,6 +129,10 @@ static void *behave(void *argument) {
     ON("nap") usleep(1000);
     ON("log") save(file, 100), usleep(10000);
     ON("checkpoint") save(file, sizeof block), usleep(20000);
+    ON("timed-wait") timed_wait(worker);
+    ON("long-sleep") sleep(100000);
+    ON("open") open(getenv("FILE"), O_RDONLY);
+    ON("stat") stat(getenv("FILE"), &(struct stat){0}), usleep(1000);
     ON("block") block_in_kernel();
     ON("exit") pthread_exit(NULL);
     ON("library-spin") step();

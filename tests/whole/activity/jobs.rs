@@ -49,6 +49,7 @@ impl Job {
 }
 
 #[test]
+#[ignore = "needs UCX and perf events"]
 fn a_job_that_only_waits_turns_quiet_and_resumes_with_traffic() {
     let mut job = Job::start(Rank::doing("ucp-wait"), "");
     assert_eq!(job.daemon.wait_for_event("quiet")["job"], JOB);
@@ -58,16 +59,19 @@ fn a_job_that_only_waits_turns_quiet_and_resumes_with_traffic() {
 }
 
 #[test]
+#[ignore = "needs UCX and perf events"]
 fn a_job_that_computes_beside_a_progress_thread_is_working() {
     Job::start(Rank::doing("compute ucp-wait"), "").stays_calm("working");
 }
 
 #[test]
+#[ignore = "needs UCX and perf events"]
 fn a_job_that_writes_a_long_checkpoint_is_working() {
     Job::start(Rank::doing("checkpoint"), "").stays_calm("working");
 }
 
 #[test]
+#[ignore = "needs UCX and perf events"]
 fn a_suspended_job_is_never_quiet() {
     let job = Job::start(Rank::doing("checkpoint"), "");
     job.scene.rank.signal(Signal::STOP);
@@ -75,6 +79,7 @@ fn a_suspended_job_is_never_quiet() {
 }
 
 #[test]
+#[ignore = "needs UCX and perf events"]
 fn a_rank_in_a_gpu_runtime_is_not_working_and_turns_quiet_only_after_the_longer_silence() {
     let job = Job::start(Rank::with_library("libcuda.so.1", "library-wait"), "gpu_quiet_after = 7");
     let quiet = job.daemon.wait_for_event("quiet");
@@ -84,6 +89,7 @@ fn a_rank_in_a_gpu_runtime_is_not_working_and_turns_quiet_only_after_the_longer_
 }
 
 #[test]
+#[ignore = "needs UCX and perf events"]
 fn a_check_of_one_job_warns_if_it_waited_throughout_and_not_if_it_worked() {
     for (behaviours, code, state) in [("log ucp-wait", 1, "waiting"), ("checkpoint", 0, "working")] {
         let (exit, report) = Scene::idle(Rank::doing(behaviours)).check_with(qpwatch(), &["--job", JOB]);

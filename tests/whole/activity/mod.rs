@@ -7,8 +7,9 @@ pub mod scene;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use self::rank::{Rank, without_perf};
+use self::rank::{Rank, program, without_perf};
 use self::scene::Scene;
+use crate::support::node::{Node, isolated};
 use crate::support::{QPWATCH, wait_for};
 
 /// The exit code, the QP's state and cause, and the process's activity.
@@ -17,6 +18,7 @@ fn verdict((code, report): (i32, Value)) -> Value {
 }
 
 #[test]
+#[ignore = "needs UCX and perf events"]
 fn a_stall_is_stuck_while_its_process_collects_completions() {
     for behaviours in ["poll", "efd-epoll", "sleep poll-nap"] {
         let scene = Scene::stalled(Rank::doing(behaviours));
@@ -25,6 +27,7 @@ fn a_stall_is_stuck_while_its_process_collects_completions() {
 }
 
 #[test]
+#[ignore = "needs UCX and perf events"]
 fn a_stall_is_unpolled_and_no_fault_while_its_process_does_something_else() {
     for (behaviours, activity) in
         [("compute", "computing"), ("idle-loop async=poll-nap", "sleeping"), ("block", "blocked")]
@@ -35,12 +38,14 @@ fn a_stall_is_unpolled_and_no_fault_while_its_process_does_something_else() {
 }
 
 #[test]
+#[ignore = "needs UCX and perf events"]
 fn polling_in_another_library_does_not_make_ucxs_stall_stuck() {
     let scene = Scene::stalled(Rank::with_library("libnccl.so.2", "library-spin"));
     assert_eq!(verdict(scene.check()), json!([0, "unpolled", "not-polling", "polling"]));
 }
 
 #[test]
+#[ignore = "needs UCX and perf events"]
 fn without_perf_a_stall_is_an_unconfirmed_warning_with_a_remedy() {
     let (code, report) = Scene::stalled(Rank::doing("poll")).check_with(without_perf(QPWATCH), &[]);
     assert!(report.to_string().contains("allow perf_event_open"), "{report}");
@@ -48,6 +53,7 @@ fn without_perf_a_stall_is_an_unconfirmed_warning_with_a_remedy() {
 }
 
 #[test]
+#[ignore = "needs UCX and perf events"]
 fn time_spent_computing_does_not_count_and_explain_gives_the_evidence() {
     let rank = Rank::doing("switch");
     rank.signal(Signal::USR1);
@@ -71,5 +77,18 @@ fn time_spent_computing_does_not_count_and_explain_gives_the_evidence() {
         index += 1;
         scene.advance_to(index);
         daemon.events().iter().any(|event| event["event"] == "recovered").then_some(())
+    });
+}
+
+#[test]
+#[ignore = "needs root, FUSE, UCX and perf events"]
+fn without_wchan_a_wait_for_a_file_server_is_still_blocked() {
+    isolated(|| {
+        let server = Node::start("--mode fuse");
+        server.stop(0);
+        let file = server.parent().join(format!("{}/uct", server.pid(0)));
+        let rank = Rank::start(std::process::Command::new(program("rank")).arg("stat").env("FILE", file));
+        rank.hide_wchan();
+        assert_eq!(verdict(Scene::stalled(rank).check()), json!([0, "unpolled", "not-polling", "blocked"]));
     });
 }

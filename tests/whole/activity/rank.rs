@@ -68,6 +68,12 @@ impl Rank {
         self.0.id()
     }
 
+    /// Makes its main thread's `wchan` read `0`, as on many kernels before 5.16. The caller has its own mount namespace.
+    pub fn hide_wchan(&self) {
+        let script = r#"zero=$(mktemp); printf 0 >"$zero"; mount --bind "$zero" "/proc/$1/task/$1/wchan"; rm "$zero""#;
+        assert!(Command::new("sh").args(["-ec", script, "sh", &self.pid().to_string()]).status().unwrap().success());
+    }
+
     pub fn signal(&self, signal: rustix::process::Signal) {
         rustix::process::kill_process(rustix::process::Pid::from_child(&self.0), signal).unwrap();
     }
