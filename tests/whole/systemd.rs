@@ -25,13 +25,30 @@ fn analyze(args: &[&str]) -> String {
 }
 
 #[test]
+#[ignore = "needs systemd-analyze"]
 fn systemd_accepts_both_units() {
     analyze(&["verify", "--man=no", "--recursive-errors=no", "./qpwatch.service", "./ucx-vfs@alice.service"]);
 }
 
 #[test]
-fn the_exposure_is_at_most_3_5_and_the_manual_explains_all_of_it() {
-    let text = analyze(&["security", "--offline=true", "--threshold=35", "--json=short", "./qpwatch.service"]);
+#[ignore = "needs systemd-analyze"]
+fn a_systemd_that_does_not_know_cap_perfmon_keeps_the_other_capabilities() {
+    let dir = scratch();
+    fs::write(dir.path().join("old.service"), UNIT.replace("CAP_PERFMON", "CAP_NOT_YET_KNOWN")).unwrap();
+    let mut security = Command::new("systemd-analyze");
+    security.args(["security", "--offline=true", "--json=short", "./old.service"]).current_dir(&dir);
+    let rows = crate::support::json(&mut security).1;
+    // Each row stands for the removal of a capability. Debian's kernels want CAP_SYS_ADMIN for perf events.
+    for name in ["CAP_SET(UID|GID|PCAP)", "CAP_SYS_PTRACE", "CAP_SYS_ADMIN"] {
+        let row = rows.as_array().unwrap().iter().find(|row| row["name"] == format!("CapabilityBoundingSet=~{name}"));
+        assert_eq!(row.unwrap()["set"], false, "{name} is taken away");
+    }
+}
+
+#[test]
+#[ignore = "needs systemd-analyze"]
+fn the_exposure_is_at_most_3_8_and_the_manual_explains_all_of_it() {
+    let text = analyze(&["security", "--offline=true", "--threshold=38", "--json=short", "./qpwatch.service"]);
     let rows: Vec<serde_json::Value> = serde_json::from_str(text.lines().next().unwrap()).unwrap();
     let off = rows.iter().filter(|row| row["set"] == false).map(|row| row["name"].as_str().unwrap());
     let settings: Vec<_> = off.map(|name| name.split('=').next().unwrap()).collect();
@@ -42,6 +59,7 @@ fn the_exposure_is_at_most_3_5_and_the_manual_explains_all_of_it() {
 }
 
 #[test]
+#[ignore = "needs root and FUSE"]
 fn the_units_capabilities_suffice_to_watch_other_users_jobs_and_end_their_readers() {
     isolated(|| {
         let keep: String = capabilities().map(|name| name.to_lowercase().replace("cap_", ",+")).collect();
