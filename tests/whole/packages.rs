@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::io::Write;
+use std::net::TcpStream;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -12,6 +14,7 @@ use super::support::{QPWATCH, Running, json, scratch, wait_for};
 const CHECKOUT: &str = env!("CARGO_MANIFEST_DIR");
 const CONFIG: &str = "/etc/qpwatch/qpwatch.toml";
 const BRIDGE: &str = "/usr/lib/qpwatch/libqpwatch_bridge.so";
+const PLUGIN: &str = "/usr/lib/qpwatch/spank_qpwatch.so";
 
 /// Runs a command that must succeed, and gives what it printed.
 #[track_caller]
@@ -113,13 +116,15 @@ fn hold_the_same_files(deb: &Path, rpm: &Path) {
         "/qpwatch.rules.yml",
         "/schema/report.json",
         "/usr/share/qpwatch/slurm/",
+        "/usr/lib/qpwatch/spank.conf",
+        "/node-exporter/exclude-ucx.flags",
     ] {
         assert!(in_deb.iter().any(|file| file.contains(wanted)), "{wanted} is not among {in_deb:#?}");
     }
 }
 
 fn need_no_newer_glibc_than_rhel_8_has() {
-    for file in ["/usr/bin/qpwatch", "/usr/lib/qpwatch/fake-vfs", BRIDGE] {
+    for file in ["/usr/bin/qpwatch", "/usr/lib/qpwatch/fake-vfs", BRIDGE, PLUGIN] {
         let minors = sh(r#"objdump -T "$1" | grep -oP 'GLIBC_2\.\K\d+'"#, file);
         let newest = minors.lines().map(|minor| minor.parse::<u32>().unwrap()).max().unwrap();
         assert!(newest <= 28, "{file} needs glibc 2.{newest}");
@@ -130,7 +135,16 @@ fn need_no_newer_glibc_than_rhel_8_has() {
     }
 }
 
+/// What srun says when it loads its plugins, with the shipped line in plugstack.conf.
+fn slurm_loading_plugins() -> String {
+    let script = r#"cd "$1"; printf 'ClusterName=c\nSlurmctldHost=localhost\n' >slurm.conf
+        echo include /usr/lib/qpwatch/spank.conf >plugstack.conf
+        SLURM_CONF=$1/slurm.conf SLURM_DEBUG=2 srun -vv --version 2>&1"#;
+    sh(script, scratch())
+}
+
 #[test]
+#[ignore = "needs root, FUSE, zig, dpkg and rpm"]
 fn both_packages_hold_the_same_files_catch_a_stall_and_keep_config_and_history_through_an_upgrade() {
     isolated(|| {
         let (out, layers) = (scratch(), scratch());
@@ -140,6 +154,8 @@ fn both_packages_hold_the_same_files_catch_a_stall_and_keep_config_and_history_t
 
         live_with(r#"dpkg --no-triggers --path-include='*' -i "$1""#, &deb, &next_deb);
         need_no_newer_glibc_than_rhel_8_has();
+        let said = slurm_loading_plugins();
+        assert!(said.contains("Loaded plugin spank_qpwatch.so"), "{said}");
         assert_eq!(run(&mut installed("run printenv LD_PRELOAD")).trim(), BRIDGE);
         assert!(sh(r#"zcat "$1""#, "/usr/share/man/man1/qpwatch-top.1.gz").contains("Example"));
         let complete =
@@ -154,6 +170,7 @@ fn both_packages_hold_the_same_files_catch_a_stall_and_keep_config_and_history_t
 }
 
 #[test]
+#[ignore = "needs git and FUSE"]
 fn cargo_installs_from_a_git_url_a_binary_that_catches_a_stall() {
     let (prefix, repository) = (scratch(), Path::new(env!("CARGO_TARGET_TMPDIR")).join("qpwatch.git"));
     // With a fixed date, the same sources make the same commit, which is not compiled twice.
@@ -175,4 +192,23 @@ fn cargo_installs_from_a_git_url_a_binary_that_catches_a_stall() {
     let carried =
         run(Command::new(&binary).args(["run", "cat", "/proc/self/maps"]).env("XDG_CACHE_HOME", prefix.path()));
     assert!(carried.contains("libqpwatch_bridge.so"), "{carried}");
+}
+
+#[test]
+#[ignore = "needs root, FUSE and node_exporter"]
+fn the_shipped_flag_keeps_node_exporter_off_ucxs_mounts() {
+    isolated(|| {
+        let _node = Node::start("--mode fuse");
+        let page = |flags: &[&str]| {
+            let mut exporter = Command::new("prometheus-node-exporter");
+            exporter.args(["--web.listen-address=127.0.0.1:9100", "--collector.disable-defaults"]);
+            let _exporter = Running::start(exporter.arg("--collector.filesystem").args(flags).stderr(Stdio::null()));
+            let mut stream = wait_for("node_exporter", || TcpStream::connect("127.0.0.1:9100").ok());
+            stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
+            std::io::read_to_string(stream).unwrap()
+        };
+        assert!(page(&[]).contains("fuse.ucx_vfs"));
+        let excluded = page(&[include_str!("../../packaging/node-exporter/exclude-ucx.flags").trim()]);
+        assert!(excluded.contains("node_filesystem_size_bytes") && !excluded.contains("fuse.ucx_vfs"), "{excluded}");
+    });
 }

@@ -203,7 +203,10 @@ fn jobs_run_as_usual_with_the_daemon_dead_or_stopped_the_config_broken_or_qpwatc
         let cluster = Cluster::start(&format!("drain = true\n{SHARED}"), "");
         signal(cluster.daemon_pid("n1"), Signal::KILL);
         signal(cluster.daemon_pid("n2"), Signal::STOP);
-        for damage in ["true", "echo '[[[' >/etc/qpwatch/qpwatch.toml", "rm /usr/local/bin/qpwatch"] {
+        let cut_short = "cd /usr/local/bin; head -c 9000 qpwatch >part; chmod +x part; mv part qpwatch";
+        let other_version = "printf '#!/bin/sh\necho usage: qpwatch; exit 2' >/usr/local/bin/qpwatch";
+        let broken_config = "echo '[[[' >/etc/qpwatch/qpwatch.toml";
+        for damage in ["true", broken_config, cut_short, other_version, "rm /usr/local/bin/qpwatch"] {
             sh(0, damage);
             assert_eq!(sh(OWNER, "srun -N2 printenv SLURMD_NODENAME | sort | xargs"), "n1 n2");
             ["n1", "n2"].into_iter().for_each(|node| cluster.wait_for_node(node, "idle none"));
