@@ -10,7 +10,7 @@ use crate::job::gather::Query;
 use crate::job::launch::Launcher;
 use crate::job::scheduler::hostlist;
 use crate::job::{print, verdict};
-use crate::node::discovery::JOB_VARIABLES;
+use crate::node::discovery::surrounding_job;
 use crate::sys::words::JobId;
 use crate::units::Span;
 
@@ -62,7 +62,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     ensure!(!args.timeout.0.is_zero() && !args.interval.0.is_zero(), "--timeout and --interval must be above 0");
     let hosts = hostlist::expand(args.hosts.as_deref().unwrap_or_default())?;
     ensure!(args.hosts.is_none() || !hosts.is_empty(), "--hosts names no host");
-    let surrounding = || JOB_VARIABLES.iter().find_map(|name| std::env::var(name).ok()?.parse().ok());
+    let surrounding = || surrounding_job(&[])?.parse().ok();
     let mut passed_on = Vec::new();
     for (flag, path) in [("socket", &args.socket), ("config", &args.config)] {
         if let Some(path) = path {

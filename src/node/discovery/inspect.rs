@@ -7,9 +7,10 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use super::Ids;
-use super::labels::Labels;
+use super::labels::{Environment, Labels};
+use super::slurm_cgroup;
 use crate::node::libraries::{CodeMap, Library};
-use crate::node::proc::Stat;
+use crate::node::proc::{Stat, live_thread, numbered};
 use crate::units::Pid;
 
 const LARGEST_ENVIRONMENT: u64 = 8 << 20;
@@ -41,7 +42,8 @@ impl Identity {
             let line = status.lines().find_map(|line| line.strip_prefix(key)).unwrap_or_default();
             line.split_whitespace().filter_map(|word| word.parse().ok()).collect()
         };
-        let namespace = |kind| fs::metadata(format!("/proc/{pid}/ns/{kind}")).ok().map(|namespace| namespace.ino());
+        let thread = pid.to_string().parse().map_or(pid.to_string(), |pid| live_thread(Pid(pid)).to_string());
+        let namespace = |kind| fs::metadata(format!("/proc/{thread}/ns/{kind}")).ok().map(|namespace| namespace.ino());
         Some(Self {
             ids: Ids { uid: *numbers("Uid:").first()?, gid: *numbers("Gid:").first()? },
             pids: numbers("NSpid:"),
@@ -60,12 +62,18 @@ pub struct Details {
     pub bridge_loaded: bool,
     pub bridge: bool,
     pub devices: Vec<String>,
+    /// It is a forked copy of its parent, and has opened no device itself.
+    pub only_inherits: bool,
     /// Read only for a process that may be reported.
     pub labels: Option<Labels>,
 }
 
 impl Details {
     pub fn read(pid: Pid, sysfs: &Path, labelled: bool) -> Self {
+        Self::of(pid, sysfs, &[], labelled)
+    }
+
+    pub fn of(pid: Pid, sysfs: &Path, job_variables: &[String], labelled: bool) -> Self {
         let code = CodeMap::read(pid).ok();
         let has = |names: &[&str]| {
             code.as_ref().is_some_and(|code| {
@@ -74,7 +82,10 @@ impl Details {
         };
         let ucx = code.as_ref().map(|code| code.has(Library::is_ucx));
         let bridge_loaded = has(&["libqpwatch_bridge"]);
-        let devices = devices(pid, sysfs);
+        // Once the main thread has exited, its files in /proc are empty.
+        let thread = live_thread(pid);
+        let open = open_devices(thread, sysfs);
+        let devices = device_names(&open, sysfs);
         let labelled = labelled || ucx == Some(true) || !devices.is_empty();
         Self {
             ucx,
@@ -82,11 +93,11 @@ impl Details {
             bridge_loaded,
             bridge: ucx != Some(false) && crate::bridge::listens(pid),
             devices,
+            only_inherits: labelled && only_inherits(pid, thread, &open),
             labels: labelled.then(|| {
-                Labels::of(
-                    &environment(pid).unwrap_or_default(),
-                    &fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap_or_default(),
-                )
+                let cgroups = fs::read_to_string(format!("/proc/{thread}/cgroup")).unwrap_or_default();
+                let environment = environment(thread).unwrap_or_default();
+                Labels::of(&Environment(&environment), slurm_cgroup::job_of(&cgroups, sysfs), job_variables)
             }),
         }
     }
@@ -102,21 +113,58 @@ fn environment(pid: Pid) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// The RDMA devices that it has open.
-fn devices(pid: Pid, sysfs: &Path) -> Vec<String> {
+/// A descriptor of an RDMA device.
+struct OpenDevice {
+    descriptor: u32,
+    /// Its name in `/dev/infiniband`.
+    file: String,
+}
+
+fn open_devices(thread: Pid, sysfs: &Path) -> Vec<OpenDevice> {
     if !sysfs.join("class/infiniband").exists() && !Path::new("/dev/infiniband").exists() {
         return Vec::new();
     }
-    let descriptors = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten().take(MOST_DESCRIPTORS);
-    let files = descriptors.filter_map(|entry| {
-        Some(fs::read_link(entry.path()).ok()?.to_str()?.strip_prefix("/dev/infiniband/")?.to_owned())
-    });
-    let open: BTreeSet<_> = files.filter(|file| file.starts_with("uverbs") && !file.contains('/')).collect();
-    let name = |file: String| {
-        fs::read_to_string(sysfs.join("class/infiniband_verbs").join(&file).join("ibdev"))
-            .map_or(file, |name| name.trim().to_owned())
+    let descriptors = numbered(format!("/proc/{thread}/fd"), MOST_DESCRIPTORS).unwrap_or_default();
+    let open = |descriptor| Some(OpenDevice { descriptor, file: device_file(thread, descriptor)? });
+    descriptors.into_iter().filter_map(open).collect()
+}
+
+fn device_file(thread: Pid, descriptor: u32) -> Option<String> {
+    let target = fs::read_link(format!("/proc/{thread}/fd/{descriptor}")).ok()?;
+    let file = target.to_str()?.strip_prefix("/dev/infiniband/")?;
+    (file.starts_with("uverbs") && !file.contains('/')).then(|| file.to_owned())
+}
+
+fn device_names(open: &[OpenDevice], sysfs: &Path) -> Vec<String> {
+    let files: BTreeSet<_> = open.iter().map(|device| &device.file).collect();
+    let name = |file: &String| {
+        let name = fs::read_to_string(sysfs.join("class/infiniband_verbs").join(file).join("ibdev"));
+        name.map_or_else(|_| file.clone(), |name| name.trim().to_owned())
     };
-    open.into_iter().map(name).collect()
+    files.into_iter().map(name).collect()
+}
+
+fn only_inherits(pid: Pid, thread: Pid, open: &[OpenDevice]) -> bool {
+    let Some(stat) = Stat::read(pid).filter(Stat::is_fork) else { return false };
+    let parent = live_thread(Pid(stat.parent));
+    open.iter().all(|device| {
+        // Where the kernel will not compare them, the same device under the same number was most likely inherited.
+        is_same_open_file(thread, parent, device.descriptor)
+            .unwrap_or_else(|_| device_file(parent, device.descriptor).as_ref() == Some(&device.file))
+    })
+}
+
+/// Whether a descriptor of two processes goes back to one call of `open`.
+#[allow(unsafe_code)]
+fn is_same_open_file(one: Pid, other: Pid, descriptor: u32) -> io::Result<bool> {
+    const KCMP_FILE: libc::c_long = 0;
+
+    let [one, other, descriptor] = [one.0, other.0, descriptor].map(|number| number as libc::c_long);
+    // SAFETY: with KCMP_FILE, kcmp takes only numbers, and touches no memory of ours.
+    match unsafe { libc::syscall(libc::SYS_kcmp, one, other, KCMP_FILE, descriptor, descriptor) } {
+        -1 => Err(io::Error::last_os_error()),
+        order => Ok(order == 0),
+    }
 }
 
 #[cfg(test)]

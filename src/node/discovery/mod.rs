@@ -1,27 +1,33 @@
 //! Finding every process that uses UCX or RDMA, and the tree of each.
 
 mod census;
+mod container;
+mod exclusions;
 mod inspect;
 mod labels;
 mod mounts;
 mod parents;
+mod slurm_cgroup;
 mod targets;
 mod trees;
 
 use std::ffi::OsString;
+use std::path::Path;
 use std::time::Duration;
 
+use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
 use self::census::Census;
 pub use self::inspect::is_exiting;
-pub use self::labels::JOB_VARIABLES;
+pub use self::labels::{JOB_VARIABLES, surrounding_job};
 use self::mounts::Mounts;
 use self::parents::Parents;
 use self::targets::Matcher;
 use crate::report::{Finding, Source};
 use crate::sys::pool::Pool;
 use crate::units::Pid;
+use crate::watch::Settings;
 use crate::watch::evidence::Facts;
 
 /// What to look for.
@@ -34,6 +40,23 @@ pub struct Search {
     pub exclude_commands: Vec<String>,
     pub period: Duration,
     pub kernel_log: bool,
+}
+
+impl Search {
+    pub fn new(settings: &Settings, sysfs: &Path, period: Duration, kernel_log: bool) -> anyhow::Result<Self> {
+        // Readers run in `/`.
+        let absolute = |path: &Path| {
+            Ok(std::path::absolute(path).with_context(|| format!("cannot make {path:?} an absolute path"))?.into())
+        };
+        Ok(Self {
+            parents: settings.paths.iter().map(|path| absolute(path)).collect::<anyhow::Result<_>>()?,
+            sysfs: absolute(sysfs)?,
+            exclude_users: settings.exclude_users.clone(),
+            exclude_commands: settings.exclude_commands.clone(),
+            period,
+            kernel_log,
+        })
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -119,6 +142,7 @@ impl Discovery {
         changed |= self.parents.update(&self.search.parents, &self.pool);
         changed |= self.census.update(whole_node, self.parents.pids(), &self.pool, &self.search.sysfs);
         changed |= self.mounts.update(&self.census, &self.matcher, whole_node);
+        changed |= self.matcher.update_exclusions(&self.census);
         changed |= self.census.take_pulses(self.round);
         changed |= self.orphans && !self.census.visited.is_empty();
         if !changed {

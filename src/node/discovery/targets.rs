@@ -1,14 +1,15 @@
 //! What is reported of each process and tree, and which of them may be read.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::census::{Census, Entry};
+use super::exclusions::ExcludedUsers;
 use super::inspect::Details;
 use super::mounts::Mounts;
 use super::parents::Parents;
 use super::trees::{Tree, mounted_trees, named_trees};
-use super::{Address, Findings, Key, Search, Target};
+use super::{Address, Findings, Key, Search, Target, container};
 use crate::report::text::count;
 use crate::report::{Finding, Source, Workload};
 use crate::units::Pid;
@@ -18,12 +19,16 @@ use crate::watch::settings::matches_any;
 /// A user can make mounts without end, and each silent one would hold a thread.
 const MOST_TREES_A_USER: usize = 2048;
 
+/// The last facts of each tree's process, by the tree's path and mount.
+type Lived = BTreeMap<(PathBuf, u32), Facts>;
+
 #[derive(Default)]
 pub struct Matcher {
-    excluded_users: BTreeSet<u32>,
-    unknown_users: Vec<Finding>,
-    /// The trees that have had a live process, by path and mount. Without one now, they are stale.
-    lived: BTreeMap<(PathBuf, u32), Facts>,
+    /// As the configuration has them.
+    exclude_users: Vec<String>,
+    excluded: ExcludedUsers,
+    /// The trees that have had a live process. Without one now, they are stale.
+    lived: Lived,
     /// UCX processes with no tree yet.
     awaited: BTreeSet<Pid>,
 }
@@ -36,12 +41,16 @@ impl Matcher {
     }
 
     pub fn configure(&mut self, search: &Search) {
-        let (found, unknown): (Vec<_>, Vec<_>) =
-            search.exclude_users.iter().map(|user| crate::sys::user::uid_of(user)).partition(Result::is_ok);
-        self.excluded_users = found.into_iter().flatten().collect();
-        let unknown = unknown.into_iter().filter_map(Result::err);
-        self.unknown_users =
-            unknown.map(|error| Finding::blind_spot(format!("{error:#}"), "correct `[watch] exclude_users`")).collect();
+        // What is known stays known through a reload, during which the directory service may be down.
+        if self.exclude_users != search.exclude_users {
+            self.exclude_users.clone_from(&search.exclude_users);
+            self.excluded = ExcludedUsers::new(&search.exclude_users);
+        }
+    }
+
+    /// Says whether another set of users is excluded now.
+    pub fn update_exclusions(&mut self, census: &Census) -> bool {
+        self.excluded.update(census.entries.values().map(|entry| entry.identity.ids.uid))
     }
 
     pub fn awaits(&self, pid: Pid) -> bool {
@@ -53,7 +62,7 @@ impl Matcher {
     }
 
     pub fn findings(&mut self, census: &Census, mounts: &Mounts, parents: &Parents, search: &Search) -> Findings {
-        let mut blind_spots = self.unknown_users.clone();
+        let mut blind_spots = self.excluded.blind_spots();
         let whole_node = search.parents.is_empty();
         let mut trees = if whole_node {
             mounted_trees(census, mounts)
@@ -69,17 +78,7 @@ impl Matcher {
         for (&pid, entry) in others {
             let Some(details) = entry.details.as_ref().filter(|details| details.uses_rdma()) else { continue };
             if details.bridge {
-                let (path, ids) = (PathBuf::from(format!("bridge:{pid}")), entry.identity.ids);
-                trees.push(Tree {
-                    source: Source::Bridge,
-                    root: Some(path.clone()),
-                    path,
-                    mount: 0,
-                    ucx: true,
-                    pid,
-                    process: Some(entry),
-                    ids,
-                });
+                trees.push(bridge_of(pid, entry));
             } else if has_queues_to_miss(entry, details, census) {
                 targets.push(Target {
                     key: Key { pid, start: entry.stat.start, tree: "".into() },
@@ -93,7 +92,7 @@ impl Matcher {
         let lived = std::mem::take(&mut self.lived);
         let mut per_user = BTreeMap::<u32, usize>::new();
         for tree in trees {
-            let target = self.target(tree, &lived, search);
+            let target = self.target_through_bridge_or_tree(tree, &lived, search);
             let count = per_user.entry(target.facts.owner.uid).or_default();
             *count += 1;
             targets.extend(Some(target).filter(|_| *count <= MOST_TREES_A_USER));
@@ -115,10 +114,23 @@ impl Matcher {
         if !mounts.is_readable() {
             blind_spots.push(Finding::blind_spot("/proc/self/mountinfo cannot be read".into(), "mount /proc"));
         }
+        if whole_node {
+            blind_spots.extend(container::blind_spot(Path::new(&search.sysfs)));
+        }
         Findings { targets, blind_spots }
     }
 
-    fn target(&mut self, tree: Tree, lived: &BTreeMap<(PathBuf, u32), Facts>, search: &Search) -> Target {
+    /// A process that has both is read through the bridge: only there can no read overlap an endpoint's teardown.
+    fn target_through_bridge_or_tree(&mut self, tree: Tree, lived: &Lived, search: &Search) -> Target {
+        let has_bridge = |entry: &&Entry| entry.details.as_ref().is_some_and(|details| details.bridge);
+        let bridged = tree.process.filter(|_| tree.source == Source::Mount).filter(has_bridge);
+        let bridge = bridged.map(|entry| bridge_of(tree.pid, entry));
+        // This also notes whose the mount is, in case that it outlives the process.
+        let target = self.target(tree, lived, search);
+        bridge.map_or(target, |bridge| self.target(bridge, lived, search))
+    }
+
+    fn target(&mut self, tree: Tree, lived: &Lived, search: &Search) -> Target {
         let name = (tree.path.clone(), tree.mount);
         let access =
             Access::Tree { source: tree.source, path: tree.path.to_string_lossy().into_owned(), mount: tree.mount };
@@ -176,9 +188,8 @@ impl Matcher {
             alive: true,
             owner: Workload {
                 uid,
-                launcher: entry.launcher.filter(|_| labels.job.is_none()),
-                job: labels.job,
-                job_alias: labels.job_alias,
+                launcher: entry.launcher.filter(|_| labels.workload.job.is_none()),
+                ..labels.workload
             },
             command: Some(entry.stat.command.clone()),
             rank: labels.rank,
@@ -191,13 +202,22 @@ impl Matcher {
     }
 
     fn exclusion(&self, uid: u32, command: &str, search: &Search) -> Option<Access> {
-        match () {
-            _ if self.excluded_users.contains(&uid) => Some(Access::OptedOut("the site excludes its user".into())),
-            _ if matches_any(&search.exclude_commands, command) => {
-                Some(Access::OptedOut("the site excludes its command".into()))
-            }
-            _ => None,
-        }
+        let of_command = || matches_any(&search.exclude_commands, command).then_some("the site excludes its command");
+        self.excluded.reason(uid).or_else(of_command).map(|reason| Access::OptedOut(reason.into()))
+    }
+}
+
+fn bridge_of(pid: Pid, entry: &Entry) -> Tree<'_> {
+    let path = PathBuf::from(format!("bridge:{pid}"));
+    Tree {
+        source: Source::Bridge,
+        root: Some(path.clone()),
+        path,
+        mount: 0,
+        ucx: true,
+        pid,
+        process: Some(entry),
+        ids: entry.identity.ids,
     }
 }
 
@@ -207,11 +227,11 @@ fn has_queues_to_miss(entry: &Entry, details: &Details, census: &Census) -> bool
     let early = details.bridge_loaded && details.ucx == Some(true) && details.devices.is_empty();
     // A forked helper, such as a data loader's, holds its parent's libraries and devices, and uses neither.
     let parent = census.entries.get(&Pid(entry.stat.parent)).and_then(|parent| parent.details.as_ref());
-    let inherits = |parent: &Details| (parent.ucx, &parent.devices) == (details.ucx, &details.devices);
-    !(early || entry.stat.is_fork() && parent.is_some_and(inherits))
+    let is_helper = details.only_inherits && parent.is_some_and(|parent| parent.ucx == details.ucx);
+    !early && !is_helper
 }
 
-/// A rank that lacks its array's variables is part of the same job.
+/// A job has one alias on a node, although a rank may lack its array's variables, or be in another component.
 fn share_aliases(targets: &mut [Target]) {
     let key = |owner: &Workload| (owner.uid, owner.job.clone());
     let owners = targets.iter().map(|target| &target.facts.owner);

@@ -1,0 +1,1 @@
+//! `job` on a real Slurm, for jobs that are more than one id.
