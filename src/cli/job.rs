@@ -21,7 +21,7 @@ use crate::units::Span;
   qpwatch job --hosts 'n[01-16]'            a job that no scheduler knows, over ssh
   qpwatch job 9912 --from reports/*.json    merge what `dump --json` printed on each node")]
 pub struct Args {
-    /// The scheduler's id, or an array form such as 9912_7 [default: the job that this runs in, or the only one]
+    /// The scheduler's id: of a job, an array, or one task such as 9912_7 [default: the job that this runs in, or the only one]
     id: Option<JobId>,
     /// Merge saved reports or summaries: files, directories, or - for standard input
     #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with = "launcher")]
@@ -56,13 +56,17 @@ pub struct Args {
     /// With that: the scheduler has the job running.
     #[arg(long, hide = true)]
     live: bool,
+    /// With that: the job has several ids, so answer for all jobs that this user may see.
+    #[arg(long, hide = true)]
+    all_jobs: bool,
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     ensure!(!args.timeout.0.is_zero() && !args.interval.0.is_zero(), "--timeout and --interval must be above 0");
     let hosts = hostlist::expand(args.hosts.as_deref().unwrap_or_default())?;
     ensure!(args.hosts.is_none() || !hosts.is_empty(), "--hosts names no host");
-    let surrounding = || surrounding_job(&[])?.parse().ok();
+    let config = Config::load(args.config.as_deref())?;
+    let surrounding = || surrounding_job(&config.watch.job_variables)?.parse().ok();
     let mut passed_on = Vec::new();
     for (flag, path) in [("socket", &args.socket), ("config", &args.config)] {
         if let Some(path) = path {
@@ -70,7 +74,6 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         }
     }
     let query = Query {
-        config: Config::load(args.config.as_deref())?,
         live: args.live || args.id.is_none() || args.id == surrounding(),
         id: args.id.or_else(|| surrounding().filter(|_| args.from.is_empty())),
         uid: args.user.as_deref().map(crate::sys::user::uid_of).transpose()?,
@@ -80,9 +83,11 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         interval: Span(args.interval.0.min(if args.answer { args.interval.0 } else { args.timeout.0 / 2 })),
         timeout: args.timeout,
         passed_on,
+        config,
     };
     if args.answer {
-        super::print(&query.answer()?)?;
+        let id = query.id.as_ref().filter(|_| !args.all_jobs).map(JobId::as_str);
+        super::print(&query.question(id).answer_to_launcher()?)?;
         return Ok(ExitCode::SUCCESS);
     }
     let evidence = if args.from.is_empty() { query.gather()? } else { query.saved(&args.from)? };

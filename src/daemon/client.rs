@@ -5,12 +5,15 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, bail, ensure};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
 use serde::de::DeserializeOwned;
 
 use super::socket::END_OF_EVENTS;
 use crate::config::{Config, private_dir};
+use crate::job::scheduler::Scheduler;
+use crate::node::proc::{self, Stat};
+use crate::units::Pid;
 
 /// Room for a report of more than a million QPs.
 const LONGEST_ANSWER: u64 = 512 << 20;
@@ -107,11 +110,25 @@ fn find(socket: Option<&Path>, deadline: Duration) -> anyhow::Result<(UnixStream
             Err(error) => failures.push(format!("{} ({error})", path.display())),
         }
     }
-    Err(anyhow!(
-        "no daemon answers at {}\nStart one with `systemctl start qpwatch` or `qpwatch daemon`, \
-         or look once with `qpwatch check`.",
-        failures.join(" or ")
-    ))
+    let remedy = if socket.is_none() && is_login_node() {
+        "This looks like a login node, and the daemon runs on compute nodes. \
+         From here, ask about a job with `qpwatch job ID`."
+    } else {
+        "Start one with `systemctl start qpwatch` or `qpwatch daemon`, or look once with `qpwatch check`."
+    };
+    bail!("no daemon answers at {}\n{remedy}", failures.join(" or "))
+}
+
+/// Whether a scheduler is set up here, but runs no jobs here.
+fn is_login_node() -> bool {
+    /// What starts jobs on a compute node under Slurm, PBS and LSF.
+    const NODE_DAEMONS: [&str; 3] = ["slurmd", "pbs_mom", "sbatchd"];
+
+    let is_node_daemon = |pid| Stat::read(Pid(pid)).is_some_and(|stat| NODE_DAEMONS.contains(&stat.command.as_str()));
+    let runs_jobs =
+        || proc::numbered("/proc".into(), usize::MAX).is_ok_and(|pids| pids.into_iter().any(is_node_daemon));
+    // Slurm sets this in jobs and hooks, where /proc may hide its daemon.
+    std::env::var_os("SLURMD_NODENAME").is_none() && Scheduler::of(&Config::site()) != Scheduler::None && !runs_jobs()
 }
 
 /// Unlike `UnixStream::connect`, gives up on a stopped daemon whose queue of callers is full.

@@ -15,15 +15,14 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::hub::Hub;
 use crate::job::store::Store;
-use crate::job::summary::Remembered;
-use crate::job::summary::Summary;
+use crate::job::summary::{Remembered, Stall, Summary};
 use crate::report::{Event, EventKind, Scope, Visibility, Workload};
 use crate::sys::dir::make_dir;
 use crate::units::Time;
 
 const MOST_JOBS: usize = 256;
-/// Only a user who gives one array form to many jobs has more than one.
-const MOST_IN_A_USERS_ANSWER: usize = 4;
+/// Only the id of an array brings more than one.
+const MOST_IN_A_USERS_ANSWER: usize = 16;
 /// How stale the file of a job without events may grow.
 const SAVE_EVERY: Duration = Duration::from_secs(300);
 
@@ -136,7 +135,10 @@ impl Summaries {
         let wanted =
             |it: &&Summary| asked.job.is_some() && [scope, &asked].iter().all(|scope| scope.covers(&it.summary.owner));
         let most = if scope.uid.is_some() { MOST_IN_A_USERS_ANSWER } else { MOST_JOBS };
-        Ok(to_raw_value(&Remembered { summaries: summaries.filter(wanted).take(most).cloned().collect() })?)
+        let mut summaries: Vec<_> = summaries.filter(wanted).collect();
+        // What the limit cuts off is then of other tasks than the one with this raw id, and of healthy ones.
+        summaries.sort_by_key(|it| (it.summary.owner.job != asked.job, it.summary.stalls.iter().all(Stall::recovered)));
+        Ok(to_raw_value(&Remembered { summaries: summaries.into_iter().take(most).cloned().collect() })?)
     }
 
     /// Saves what is not yet saved, as the daemon stops.

@@ -19,7 +19,9 @@ pub fn caller(arguments: &[String]) -> (Scheduler, Option<String>) {
     } else if let Some(id) = variable("SLURM_JOB_ID") {
         (Scheduler::Slurm, Some(id))
     } else if let Some(id) = variable("LSB_JOBID") {
-        (Scheduler::Lsf, Some(id))
+        // The tasks of an array share one id. Outside an array the index is 0.
+        let index = variable("LSB_JOBINDEX").filter(|index| index != "0");
+        (Scheduler::Lsf, Some(index.map_or(id.clone(), |index| format!("{id}[{index}]"))))
     } else if variable("SLURMD_NODENAME").is_some() {
         (Scheduler::Slurm, None)
     } else {
@@ -58,6 +60,8 @@ pub struct Job {
     pub id: JobId,
     pub user: Account,
     pub alias: Option<String>,
+    /// Where `id` is a component of a heterogeneous job: the id of the whole, which its processes carry.
+    pub whole: Option<String>,
     pub nodes: Option<String>,
 }
 
@@ -95,11 +99,18 @@ impl Job {
             id: id.parse().map_err(anyhow::Error::msg)?,
             user,
             alias: array.map(|(array, task)| format!("{array}_{task}")),
+            whole: number("SLURM_HET_JOB_ID").map(|id| id.to_string()),
             nodes: variable("SLURM_JOB_NODELIST").or(variable("SLURM_NODELIST")),
         })
     }
 
     pub fn owner(&self) -> Workload {
-        Workload { uid: self.user.uid, job: Some(self.id.to_string()), job_alias: self.alias.clone(), launcher: None }
+        let job = self.whole.clone().unwrap_or(self.id.to_string());
+        Workload { uid: self.user.uid, job: Some(job), job_alias: self.alias.clone(), ..Workload::default() }
+    }
+
+    /// The ids under which the daemon may know the job, the most particular first.
+    pub fn ids(&self) -> impl Iterator<Item = &str> {
+        std::iter::once(self.id.as_str()).chain(self.whole.as_deref().filter(|whole| *whole != self.id.as_str()))
     }
 }

@@ -26,7 +26,8 @@ impl Call {
             return;
         }
         self.note(summary.summary.stalls.iter().any(|stall| !stall.recovered()), "summary", &summary.line());
-        if self.publish(&summary) && summary.summary.gap.is_none() {
+        // Another component's epilog on this node may still need what the daemon remembers.
+        if self.publish(&summary) && summary.summary.gap.is_none() && job.whole.is_none() {
             // A requeued job can come back without a prolog.
             let _ = self.forget(job);
         }
@@ -34,15 +35,33 @@ impl Call {
 
     /// Takes only what was seen of the job's real owner: others may have claimed its id.
     fn summarize(&self, job: &Job, start: Option<&Snapshot>, end: &Snapshot) -> Summary {
-        let asked = self.ask_for_summaries(json!({"job": job.id.as_str(), "uid": job.user.uid}));
-        let gap = asked.is_err().then(|| "the daemon did not answer at the job's end".into());
-        let mut known = asked.map_or_else(|_| Store::working(&self.config).of_job(job.id.as_str()), |it| it.summaries);
-        known.retain(|it| it.summary.owner.uid == job.user.uid && start.is_none_or(|start| it.time >= start.time));
-        let mut summary = known.pop().unwrap_or_else(|| Summary::new(job.owner(), "", end.time));
+        let mut gap = None;
+        let remembered = job.ids().find_map(|id| {
+            let known = match self.ask_for_summaries(json!({"job": id, "uid": job.user.uid})) {
+                Ok(answer) => answer.summaries,
+                Err(_) => {
+                    gap = Some("the daemon did not answer at the job's end".into());
+                    Store::working(&self.config).of_job(id)
+                }
+            };
+            // An array's id is also the raw id of one of its tasks, and brings the others' summaries too.
+            let is_this_run = |summary: &Summary| {
+                let owner = &summary.summary.owner;
+                owner.uid == job.user.uid
+                    && owner.is_exactly(id)
+                    && start.is_none_or(|start| summary.time >= start.time)
+            };
+            known.into_iter().rfind(is_this_run)
+        });
+        let mut summary = remembered.unwrap_or_else(|| Summary::new(job.owner(), "", end.time));
         (summary.host, summary.time) = (self.config.host(), end.time);
         summary.ports = ports::compare(start.unwrap_or(end), end, &self.config.ports);
         let history = &mut summary.summary;
         history.owner.job_alias = job.alias.clone().or(history.owner.job_alias.take());
+        if job.whole.is_some() {
+            history.owner = job.owner();
+            history.component = Some(job.id.to_string());
+        }
         history.started = start.map_or(history.started, |start| start.time);
         (history.nodes, history.ended, history.gap) = (job.nodes.clone(), Some(end.time), gap);
         summary

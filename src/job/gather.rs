@@ -1,24 +1,25 @@
-//! Where a job's accounts come from: its nodes while it runs, its summaries afterwards, or saved files.
+//! Where a job's reports come from: its nodes while it runs, its summaries afterwards, or saved files.
 
+use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::bail;
-use serde_json::json;
 
-use super::account;
+use super::answer::Question;
+use super::evidence::{Evidence, Excuse};
 use super::launch::{Launch, Launcher};
-use super::scheduler::{Record, Scheduler, Stage, hostlist};
+use super::saved::{self, Saved};
+use super::scheduler::{Record, Scheduler, Stage};
 use super::store::Store;
-use super::summary::Remembered;
-use super::verdict::Evidence;
 use crate::config::Config;
-use crate::daemon::client;
-use crate::report::{JobState, Report};
+use crate::report::workload::{first_component, whole_array};
 use crate::sys::command::until_interrupted;
 use crate::sys::user::own_uid;
 use crate::sys::words::JobId;
 use crate::units::Span;
+
+const SCHEDULERS_TIME: Duration = Duration::from_secs(10);
 
 pub struct Query {
     pub config: Config,
@@ -42,76 +43,167 @@ impl Query {
         Evidence { id, uid: self.uid, hosts: self.hosts.clone(), ..Evidence::default() }
     }
 
+    /// What this node is asked. `id` is `None` for all the jobs that the user may see.
+    pub fn question<'a>(&'a self, id: Option<&'a str>) -> Question<'a> {
+        let socket = self.socket.as_deref().or(self.config.daemon.socket.as_deref());
+        Question { config: &self.config, id, socket, interval: self.interval.0, live: self.live }
+    }
+
     pub fn saved(&self, paths: &[PathBuf]) -> anyhow::Result<Evidence> {
-        let saved = account::read(paths)?;
-        match saved.unreadable.first() {
-            Some((_, reason)) if saved.accounts.is_empty() => bail!("{reason}"),
-            None if saved.accounts.is_empty() => bail!("there is no report or summary in what --from names"),
-            _ => {}
+        let Saved { reports, gaps, failures, .. } = saved::read(paths)?;
+        if reports.is_empty() {
+            match (gaps.first(), failures.first_key_value()) {
+                (Some(gap), _) => bail!("{gap}"),
+                (None, Some((host, failure))) => bail!("there is no report in what --from names; {host} {failure}"),
+                (None, None) => bail!("there is no report or summary in what --from names"),
+            }
         }
-        let gaps = saved.unreadable.into_iter().map(|(_, reason)| reason).collect();
-        Ok(Evidence { accounts: saved.accounts, gaps, ..self.evidence() })
+        let excuses = failures.into_iter().map(|(host, failure)| (host, Excuse::new(failure))).collect();
+        Ok(Evidence { reports, gaps, excuses, is_saved: true, ..self.evidence() })
     }
 
     pub fn gather(&self) -> anyhow::Result<Evidence> {
-        let (start, tools, mut evidence) = (Instant::now(), self.config.tools(), self.evidence());
-        let mut record = None;
-        if let Some(id) = self.id.as_ref().filter(|id| !id.as_str().starts_with("launcher-")) {
-            let deadline = (self.timeout.0 / 2).min(Duration::from_secs(10));
-            match crate::sys::block_on(Scheduler::of(&self.config).look_up(&tools, id, deadline)) {
-                Ok(found) => record = found,
-                Err(error) => evidence.gaps.push(format!("{error:#}")),
+        let (start, scheduler, mut evidence) = (Instant::now(), Scheduler::of(&self.config), self.evidence());
+        let is_unknown = self.ask_scheduler(scheduler, &mut evidence)?;
+        let records = evidence.scheduled.clone();
+        let live = records.iter().any(Record::is_live);
+        let by_srun = live && scheduler == Scheduler::Slurm;
+        let launcher = self.choose_launcher(live, by_srun);
+        if let Some(record) = records.first().filter(|_| live && own_uid() != 0 && evidence.uid != Some(own_uid())) {
+            let owner = &record.user;
+            evidence.obstacle = Some(format!("belongs to user {owner}: only its owner and root can examine it"));
+            // Another launcher may log in as root.
+            if launcher == Some(Launcher::Srun) {
+                evidence.scheduled.clear();
+                return Ok(evidence);
             }
         }
-        if let Some(record) = &record {
-            evidence.id = Some(record.id.clone());
-            evidence.uid = Some(record.uid()?);
-            if evidence.hosts.is_empty() {
-                evidence.hosts.clone_from(&record.hosts);
-            }
-        }
-        let stage = record.as_ref().map(|record| record.stage);
-        let live = matches!(stage, Some(Stage::Running | Stage::Suspended));
-        let by_srun = live && Scheduler::of(&self.config) == Scheduler::Slurm;
-        let mut launcher = self.launcher.or(self.config.job.launcher);
-        if live || !self.hosts.is_empty() {
-            launcher = launcher.or(Some(if by_srun { Launcher::Srun } else { Launcher::Ssh }));
-        }
-        if !live && self.launcher.is_none() {
-            launcher = launcher.filter(|launcher| *launcher != Launcher::Srun);
-        }
-        if stage == Some(Stage::Suspended) && launcher == Some(Launcher::Srun) {
+        if launcher == Some(Launcher::Srun) && live && !records.iter().any(|record| record.stage == Stage::Running) {
             bail!("the job is suspended, so srun cannot reach its nodes; another --launcher can");
         }
-        if !live && self.hosts.is_empty() {
+        if self.hosts.is_empty() {
             self.add_summaries(&mut evidence)?;
         }
 
-        let answered: std::collections::HashSet<_> = evidence.accounts.iter().map(|account| &account.host).collect();
-        let missing: Vec<_> = evidence.hosts.iter().filter(|host| !answered.contains(host)).cloned().collect();
-        match launcher {
-            Some(launcher) if !missing.is_empty() => {
+        let unasked = self.hosts_to_ask(&evidence, live);
+        let summaries = Store::published(&self.config).0;
+        match (launcher, records.first().map(|record| record.stage)) {
+            (Some(launcher), _) if !unasked.is_empty() => {
                 let deadline = self.timeout.0.saturating_sub(start.elapsed());
-                let words = self.remote_command(&evidence, deadline, live)?;
-                let record: Option<&Record> = record.as_ref().filter(|_| by_srun);
-                let launch = Launch { launcher, tools: &tools, record, words, deadline };
-                until_interrupted(launch.ask(&missing, &mut evidence))?;
+                let words = self.remote_command(&records, deadline)?;
+                let records = if by_srun { &records[..] } else { &[] };
+                let launch = Launch { launcher, tools: &self.config.tools(), records, words, deadline };
+                until_interrupted(launch.ask(&unasked, &mut evidence))?;
             }
-            _ if !evidence.accounts.is_empty() => {}
-            _ if stage == Some(Stage::Pending) => bail!("the job has not started yet"),
-            _ if stage == Some(Stage::Ended) => bail!(
+            (Some(_), None) if !evidence.reports.is_empty() => {
+                // A summary lists the job's nodes too, but its owner can edit it, and so send root's ssh anywhere.
+                let reason =
+                    "left no summary here; the scheduler has forgotten the job, so name its nodes with --hosts";
+                evidence.usual_excuse = Some(reason.into());
+            }
+            _ if !evidence.reports.is_empty() => {}
+            (_, Some(Stage::Pending)) => bail!("the job has not started yet"),
+            (_, Some(Stage::Ended)) => bail!(
                 "the job has ended, and {} has no summary of it; if its nodes keep their own, fetch them with --launcher",
-                Store::published(&self.config).0.display()
+                summaries.display()
             ),
-            _ => evidence.accounts = account::parse(&self.look_here()?)?,
+            _ => {
+                let here = saved::scan(&self.question(evidence.id.as_deref()).answer()?);
+                evidence.reports = here.reports;
+                evidence.gaps.extend(here.gaps);
+                if is_unknown {
+                    let dir = summaries.display();
+                    evidence.obstacle = Some(format!("is not known to the scheduler, and {dir} has no summary of it"));
+                }
+            }
         }
         Ok(evidence)
     }
 
+    /// Says whether the scheduler has answered that it knows no such job.
+    fn ask_scheduler(&self, scheduler: Scheduler, evidence: &mut Evidence) -> anyhow::Result<bool> {
+        let is_schedulers = |id: &&JobId| scheduler != Scheduler::None && !id.as_str().starts_with("launcher-");
+        let Some(id) = self.id.as_ref().filter(is_schedulers) else { return Ok(false) };
+        let deadline = (self.timeout.0 / 2).min(SCHEDULERS_TIME);
+        let mut records = match crate::sys::block_on(scheduler.look_up(&self.config.tools(), id, deadline)) {
+            Ok(records) => records,
+            Err(error) => {
+                evidence.gaps.push(format!("{error:#}"));
+                return Ok(false);
+            }
+        };
+        let Some(first) = records.first() else { return Ok(true) };
+        evidence.uid = Some(first.uid()?);
+        let has_started = |record: &Record| record.stage != Stage::Pending && !record.hosts().is_empty();
+        if records.iter().any(has_started) {
+            evidence.has_pending_tasks = records.iter().any(|record| record.stage == Stage::Pending);
+            records.retain(has_started);
+        } else {
+            records.truncate(1);
+        }
+        evidence.scheduled = records;
+        Ok(false)
+    }
+
+    fn choose_launcher(&self, live: bool, by_srun: bool) -> Option<Launcher> {
+        let configured = self.config.job.launcher.filter(|launcher| live || *launcher != Launcher::Srun);
+        let usual = if by_srun { Launcher::Srun } else { Launcher::Ssh };
+        self.launcher.or(configured).or((live || !self.hosts.is_empty()).then_some(usual))
+    }
+
+    /// Only the user and the scheduler are trusted to name hosts.
+    fn hosts_to_ask(&self, evidence: &Evidence, live: bool) -> Vec<String> {
+        if !self.hosts.is_empty() {
+            return self.hosts.clone();
+        }
+        let summaries =
+            evidence.reports.iter().filter_map(|it| Some((&it.host, it.summary.as_ref()?.owner.job.as_ref()?)));
+        let summarized: HashSet<_> = summaries.collect();
+        let mut seen = HashSet::new();
+        let mut hosts = Vec::new();
+        for record in evidence.scheduled.iter().filter(|record| record.is_live() == live) {
+            let missing = record.hosts().into_iter().filter(|host| !summarized.contains(&(host, &record.id)));
+            hosts.extend(missing.filter(|host| seen.insert(host.clone())));
+        }
+        hosts
+    }
+
+    /// Adds the summaries of the job, or of those tasks of the array that no longer run.
     fn add_summaries(&self, evidence: &mut Evidence) -> anyhow::Result<()> {
-        let Some(id) = &evidence.id else { return Ok(()) };
-        let mut stores = Store::readable(&self.config).into_iter().map(|store| store.files_of(id));
-        let Some(files) = stores.find(|files| !files.is_empty()) else { return Ok(()) };
+        let Some(id) = evidence.id.clone() else { return Ok(()) };
+        self.add_summaries_of(first_component(&id).unwrap_or(&id), evidence)?;
+        // Only a summary can tell whose component this is, once the scheduler has forgotten it.
+        let mut histories = evidence.reports.iter().filter_map(|report| report.summary.as_ref());
+        let whole = histories.find(|it| it.component.as_ref() == Some(&id)).and_then(|it| it.owner.job.clone());
+        match whole.filter(|whole| *whole != id && evidence.scheduled.is_empty()) {
+            Some(whole) => self.add_summaries_of(&whole, evidence),
+            None => Ok(()),
+        }
+    }
+
+    fn add_summaries_of(&self, id: &str, evidence: &mut Evidence) -> anyhow::Result<()> {
+        let records = &evidence.scheduled;
+        let array = whole_array(id);
+        let may_be_array = records.iter().all(|record| record.workload(0).array() == Some(array));
+        let running: Vec<_> =
+            records.iter().filter(|record| record.is_live()).map(|record| record.workload(0)).collect();
+        // A task that runs may have summaries of an earlier run.
+        let running: HashSet<_> = running.iter().flat_map(|job| job.job.iter().chain(&job.job_alias)).collect();
+        let files_in = |store: &Store| {
+            let mut names: Vec<_> = records.iter().map(|record| record.id.clone()).collect();
+            if may_be_array {
+                names.push(id.to_owned());
+                names.extend(store.tasks_of(array));
+            }
+            let mut files = BTreeMap::<u32, Vec<PathBuf>>::new();
+            for (uid, paths) in names.iter().filter(|name| !running.contains(name)).flat_map(|it| store.files_of(it)) {
+                files.entry(uid).or_default().extend(paths);
+            }
+            files
+        };
+        let Some(mut files) = Store::readable(&self.config).iter().map(files_in).find(|files| !files.is_empty()) else {
+            return Ok(());
+        };
         // Anyone can claim an array form, and so have their own summary listed under another's.
         let uids: Vec<_> = files.keys().copied().collect();
         let uid = match (evidence.uid, &uids[..]) {
@@ -119,70 +211,36 @@ impl Query {
             _ if uids.contains(&own_uid()) => own_uid(),
             _ => bail!("the uids {uids:?} each have summaries of job {id}: choose the owner with --user"),
         };
+        let mut saved = saved::read(&files.remove(&uid).unwrap_or_default())?;
+        if let Some(gap) = saved.gaps.first().filter(|_| saved.reports.is_empty() && running.is_empty()) {
+            bail!("{gap}");
+        }
+        saved
+            .reports
+            .retain(|report| report.workloads().all(|job| job.job.as_ref().is_none_or(|id| !running.contains(id))));
         evidence.uid = Some(uid);
-        let saved = account::read(files.get(&uid).map_or(&[], Vec::as_slice))?;
-        if let Some((_, reason)) = saved.unreadable.first().filter(|_| saved.accounts.is_empty()) {
-            bail!("{reason}");
-        }
-        evidence.gaps.extend(saved.unreadable.into_iter().map(|(_, reason)| reason));
-        evidence.accounts = saved.accounts;
-        if let Some(nodes) = account::latest_nodes(evidence.accounts.iter()) {
-            evidence.hosts = hostlist::expand(nodes)?;
-        }
+        evidence.gaps.extend(saved.gaps);
+        evidence.reports = saved.reports;
         Ok(())
     }
 
-    fn remote_command(&self, evidence: &Evidence, deadline: Duration, live: bool) -> anyhow::Result<Vec<String>> {
+    fn remote_command(&self, records: &[Record], deadline: Duration) -> anyhow::Result<Vec<String>> {
         let program = match &self.config.job.program {
             Some(program) => program.clone(),
             None => std::env::current_exe()?.to_string_lossy().into_owned(),
         };
         let interval = self.interval.0.min(deadline / 2).as_secs_f64();
         let mut words = vec![program, "job".into(), "--answer".into(), format!("--interval={interval}")];
+        words.extend(self.passed_on.iter().cloned());
+        let live = records.iter().any(Record::is_live);
         words.extend(live.then(|| "--live".into()));
-        words.extend(self.passed_on.iter().cloned().chain(evidence.id.clone()));
+        // A rank whose environment was cleaned, as in a container, knows only the raw id of its component or task.
+        let has_many_ids = records.iter().flat_map(|record| &record.allocations).nth(1).is_some();
+        match records {
+            _ if live && has_many_ids => words.push("--all-jobs".into()),
+            [record] => words.push(record.id.clone()),
+            _ => words.extend(self.id.as_ref().map(JobId::to_string)),
+        }
         Ok(words)
-    }
-
-    /// This node's answer to a launcher.
-    pub fn answer(&self) -> anyhow::Result<String> {
-        Ok(super::frames::wrap(&crate::sys::host_name(), &self.look_here()?))
-    }
-
-    /// This node's account as JSON: the daemon's report, what is remembered of a job that has left, or a check.
-    fn look_here(&self) -> anyhow::Result<String> {
-        const PATIENCE: Duration = Duration::from_secs(5);
-
-        let id = self.id.as_ref().map(JobId::as_str);
-        let socket = self.socket.as_deref().or(self.config.daemon.socket.as_deref());
-        let dumped = client::ask::<Report>(socket, &json!({"op": "dump", "job": id}), PATIENCE).ok();
-        let running = dumped.as_ref().is_some_and(|report| !report.jobs.is_empty());
-        if let Some(id) = id.filter(|_| !running && !self.live) {
-            let mut summaries: Vec<_> =
-                Store::readable(&self.config).iter().flat_map(|store| store.of_job(id)).collect();
-            let host = dumped.as_ref().map_or_else(|| self.config.host(), |report| report.host.clone());
-            summaries.retain(|summary| summary.host == host);
-            if summaries.is_empty() && dumped.is_some() {
-                let request = json!({"op": "summary", "job": id});
-                summaries = client::ask::<Remembered>(socket, &request, PATIENCE).map_or(Vec::new(), |it| it.summaries);
-            }
-            if !summaries.is_empty() {
-                return Ok(summaries.iter().map(serde_json::to_string).collect::<Result<_, _>>()?);
-            }
-        }
-        let report = match dumped {
-            Some(report) => report,
-            None => self.check(id)?,
-        };
-        Ok(serde_json::to_string(&report)?)
-    }
-
-    fn check(&self, id: Option<&str>) -> anyhow::Result<Report> {
-        let mut report = crate::sys::block_on(crate::pipeline::check(&self.config, self.interval.0, id))?;
-        // A check raises quiet only for a job that it was given by name.
-        for job in report.jobs.iter_mut().filter(|job| id.is_none() && job.state == JobState::Waiting) {
-            job.quiet |= job.quiet_s.is_some_and(|quiet| quiet >= 0.8 * self.interval.0.as_secs_f64());
-        }
-        Ok(report)
     }
 }

@@ -1,6 +1,6 @@
 //! Runs qpwatch on a job's nodes through the site's own launcher, and takes their answers.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -10,15 +10,16 @@ use tokio::process::Command;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
-use super::account;
-use super::frames;
-use super::scheduler::Record;
-use super::verdict::Evidence;
+use super::evidence::{Evidence, Excuse};
+use super::scheduler::{Allocation, Record, Stage};
+use super::{frames, saved};
 use crate::sys::tools::Tools;
 use crate::sys::{command, user};
 
 /// Nodes that are asked at once, by the launchers that connect to each.
 const FANOUT: usize = 128;
+/// Steps that are started at once, one for each task of an array. Each is several requests to Slurm's controller.
+const STEPS_AT_ONCE: usize = 32;
 const LARGEST_OUTPUT: usize = 1 << 30;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize, clap::ValueEnum)]
@@ -33,16 +34,25 @@ pub enum Launcher {
 pub struct Launch<'a> {
     pub launcher: Launcher,
     pub tools: &'a Tools,
-    pub record: Option<&'a Record>,
+    /// The jobs that srun may enter.
+    pub records: &'a [Record],
     /// What each node is to run.
     pub words: Vec<String>,
     pub deadline: Duration,
 }
 
 impl Launch<'_> {
-    /// Adds an account or an excuse for each of the hosts.
+    /// Adds a report or an excuse for each of the hosts.
     pub async fn ask(&self, hosts: &[String], evidence: &mut Evidence) -> anyhow::Result<()> {
         let remote = shlex::try_join(self.words.iter().map(String::as_str))?;
+        if self.launcher == Launcher::Srun {
+            let excuse =
+                Excuse { reason: "has no running part of the job for srun to enter".into(), blames_node: false };
+            let running = self.records.iter().filter(|record| record.stage == Stage::Running);
+            let entered: HashSet<_> = running.flat_map(Record::hosts).collect();
+            let others = hosts.iter().filter(|host| !entered.contains(*host));
+            evidence.excuses.extend(others.map(|host| (host.clone(), excuse.clone())));
+        }
         let (list, fanout) = (hosts.join(","), FANOUT.to_string());
         let one = |program: &str, arguments: &[&str]| {
             let mut command = self.tools.command(program);
@@ -51,18 +61,27 @@ impl Launch<'_> {
             command
         };
         // The list goes through standard input, as that of a large job is too long for one argument.
-        let runs: Vec<(&[String], Command, &str)> = match self.launcher {
-            Launcher::Srun => vec![(hosts, self.srun(hosts)?, "")],
-            Launcher::Pdsh => vec![(hosts, one("pdsh", &["-f", &fanout, "-w", "-", &remote]), &list)],
+        let runs: Vec<(Vec<String>, Command, &str)> = match self.launcher {
+            Launcher::Srun => self.steps(hosts)?.into_iter().map(|(hosts, srun)| (hosts, srun, "")).collect(),
+            // Without -K, pdsh drops the domain from the name that it puts before each line.
+            Launcher::Pdsh => vec![(hosts.into(), one("pdsh", &["-K", "-f", &fanout, "-w", "-", &remote]), &list)],
             Launcher::Clush => {
-                vec![(hosts, one("clush", &["--nostdin", "-f", &fanout, "--hostfile", "/dev/stdin", &remote]), &list)]
+                vec![(
+                    hosts.into(),
+                    one("clush", &["--nostdin", "-f", &fanout, "--hostfile", "/dev/stdin", &remote]),
+                    &list,
+                )]
             }
             Launcher::Ssh => {
                 let ssh = |host: &str| one("ssh", &["-n", "-T", "-o", "BatchMode=yes", host, &remote]);
-                hosts.chunks(1).map(|host| (host, ssh(&host[0]), "")).collect()
+                hosts.iter().map(|host| (vec![host.clone()], ssh(host), "")).collect()
             }
         };
-        let (turns, deadline) = (Rc::new(Semaphore::new(FANOUT)), Instant::now() + self.deadline);
+        let (at_once, asked, what) = match self.launcher {
+            Launcher::Srun => (STEPS_AT_ONCE, runs.len(), "tasks"),
+            _ => (FANOUT, hosts.len(), "nodes"),
+        };
+        let (turns, deadline) = (Rc::new(Semaphore::new(at_once)), Instant::now() + self.deadline);
         let start = |(hosts, mut command, input): (_, Command, &str)| {
             let (turns, input) = (turns.clone(), input.replace(',', "\n") + "\n");
             let run = async move {
@@ -76,20 +95,37 @@ impl Launch<'_> {
             (hosts, tokio::task::spawn_local(run))
         };
         for (hosts, run) in runs.into_iter().map(start).collect::<Vec<_>>() {
-            take(hosts, &run.await?.context("choose another launcher with --launcher")?, evidence);
+            let output = run.await?.context("choose another launcher with --launcher")?;
+            self.take(&hosts, &output, evidence);
         }
-        if self.launcher != Launcher::Srun && hosts.len() > FANOUT && Instant::now() >= deadline {
+        if asked > at_once && Instant::now() >= deadline {
             let gap =
-                format!("only {FANOUT} nodes are asked at a time, so the silent ones may not have had their turn");
+                format!("only {at_once} {what} are asked at a time, so the silent ones may not have had their turn");
             evidence.gaps.push(gap + ": raise --timeout");
         }
         Ok(())
     }
 
-    fn srun(&self, hosts: &[String]) -> anyhow::Result<Command> {
-        let Some(record) = self.record else {
-            bail!("srun reaches only a job that Slurm is running; choose another launcher with --launcher")
-        };
+    /// Steps that together enter each of the hosts once. A step runs within one component or task.
+    fn steps(&self, hosts: &[String]) -> anyhow::Result<Vec<(Vec<String>, Command)>> {
+        if self.records.is_empty() {
+            bail!("srun reaches only a job that Slurm is running; choose another launcher with --launcher");
+        }
+        let mut left: HashSet<_> = hosts.iter().collect();
+        let mut steps = Vec::new();
+        for record in self.records.iter().filter(|record| record.stage == Stage::Running) {
+            for allocation in &record.allocations {
+                let share: Vec<_> = allocation.hosts.iter().filter(|host| left.remove(host)).cloned().collect();
+                if !share.is_empty() {
+                    let srun = self.srun(record, allocation, &share)?;
+                    steps.push((share, srun));
+                }
+            }
+        }
+        Ok(steps)
+    }
+
+    fn srun(&self, record: &Record, allocation: &Allocation, hosts: &[String]) -> anyhow::Result<Command> {
         let mut srun = self.tools.command("srun");
         // Inside a job these describe its own steps, and srun would take them for options.
         for (name, _) in std::env::vars_os() {
@@ -103,7 +139,8 @@ impl Launch<'_> {
         let minutes = self.deadline.as_secs() / 60 + 1;
         srun.args([format!("--jobid={}", record.id), format!("--time={minutes}")]);
         srun.args([format!("--nodes={}", hosts.len()), format!("--ntasks={}", hosts.len())]);
-        if hosts != record.hosts {
+        srun.args(allocation.offset.map(|offset| format!("--het-group={offset}")));
+        if hosts != allocation.hosts {
             srun.arg(format!("--nodelist={}", hosts.join(",")));
         }
         let owner = record.uid()?;
@@ -118,35 +155,42 @@ impl Launch<'_> {
         srun.args(&self.words);
         Ok(srun)
     }
-}
 
-/// Sorts one launcher's output into accounts, and into excuses for the hosts that gave none.
-fn take(hosts: &[String], output: &command::Output, evidence: &mut Evidence) {
-    let mut answers = frames::unwrap(&String::from_utf8_lossy(&output.stdout));
-    let complaints = String::from_utf8_lossy(&output.stderr);
-    let complaints: Vec<_> = complaints.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
-    let mut by_word = BTreeMap::new();
-    for line in complaints.iter().rev() {
-        by_word.extend(line.split([' ', ':', ',']).take(12).map(|word| (word, *line)));
-    }
-    let nobody_answered = answers.is_empty();
-    for host in hosts {
-        let answer =
-            if hosts.len() == 1 { answers.pop_first().map(|(_, answer)| answer) } else { answers.remove(host) };
-        let complaint = by_word.get(host.as_str()).or(complaints.last().filter(|_| nobody_answered));
-        let excuse = match (answer.map(|answer| account::parse(&answer)), complaint) {
-            (Some(Ok(accounts)), _) => {
-                for mut account in accounts {
-                    account.host.clone_from(host);
-                    evidence.accounts.push(account);
+    /// Sorts one launcher's output into reports, and into excuses for the hosts that gave none.
+    fn take(&self, hosts: &[String], output: &command::Output, evidence: &mut Evidence) {
+        let mut answers = frames::unwrap(&String::from_utf8_lossy(&output.stdout));
+        let complaints = String::from_utf8_lossy(&output.stderr);
+        let complaints: Vec<_> = complaints.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
+        let mut by_word = BTreeMap::new();
+        for line in complaints.iter().rev() {
+            by_word.extend(line.split([' ', ':', ',']).take(12).map(|word| (word, *line)));
+        }
+        let nobody_answered = answers.is_empty();
+        for host in hosts {
+            let answer =
+                if hosts.len() == 1 { answers.pop_first().map(|(_, answer)| answer) } else { answers.remove(host) };
+            let excuse = if let Some(answer) = answer {
+                let mut saved = saved::scan(&answer);
+                saved.reports.iter_mut().for_each(|report| report.host.clone_from(host));
+                evidence.gaps.extend(saved.gaps.iter().map(|gap| format!("the answer of {host}: {gap}")));
+                if !saved.reports.is_empty() {
+                    evidence.reports.extend(saved.reports);
+                    continue;
                 }
+                Excuse { reason: "gave an answer that cannot be read".into(), blames_node: false }
+            } else if let Some(complaint) = by_word.get(host.as_str()) {
+                Excuse::new(format!("did not answer: {complaint:.150}"))
+            } else if let Some(complaint) = complaints.last().filter(|_| nobody_answered) {
+                // A launcher that gives up without naming a node has not reached any. ssh speaks of its one node.
+                let has_given_up = output.status.is_some() && self.launcher != Launcher::Ssh;
+                let excuse = Excuse::new(format!("did not answer: {complaint:.150}"));
+                Excuse { blames_node: excuse.blames_node && !has_given_up, ..excuse }
+            } else if output.status.is_none() {
+                Excuse::new("did not answer in time".into())
+            } else {
                 continue;
-            }
-            (Some(Err(error)), _) => format!("gave an answer that cannot be read: {error:#}"),
-            (None, Some(complaint)) => format!("did not answer: {complaint:.150}"),
-            (None, None) if output.status.is_none() => "did not answer in time".into(),
-            (None, None) => continue,
-        };
-        evidence.excuses.insert(host.clone(), excuse);
+            };
+            evidence.excuses.insert(host.clone(), excuse);
+        }
     }
 }

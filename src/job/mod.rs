@@ -1,12 +1,17 @@
 //! Many nodes' reports into one verdict.
 
-pub mod account;
+pub mod answer;
+mod array;
+pub mod evidence;
 mod frames;
 pub mod gather;
 pub mod launch;
+mod node_report;
 mod part;
 pub mod print;
+mod saved;
 pub mod scheduler;
+mod select;
 pub mod store;
 pub mod summary;
 mod suspects;

@@ -82,11 +82,20 @@ impl Store {
         files
     }
 
+    /// The names under which an array's tasks have summaries.
+    pub fn tasks_of(&self, array: &str) -> Vec<String> {
+        let entries = fs::read_dir(&self.0).into_iter().flatten().flatten();
+        let is_task = |name: &String| name.strip_prefix(array).is_some_and(|task| task.starts_with(['_', '[']));
+        entries.filter_map(|entry| entry.file_name().into_string().ok()).filter(is_task).collect()
+    }
+
     pub fn path(&self, summary: &Summary) -> PathBuf {
         let Workload { uid, .. } = summary.summary.owner;
         let run = if summary.summary.run == 0 { String::new() } else { format!(".run{}", summary.summary.run) };
         let dir = self.job_dir(&summary.summary.owner.name().unwrap_or_default());
-        dir.join(format!("{}.{uid}{run}.json", file_name(&summary.host)))
+        // Two components of a heterogeneous job can share a node.
+        let component = summary.summary.component.as_ref().map_or(String::new(), |id| format!("+{id}"));
+        dir.join(format!("{}.{uid}{run}.json", file_name(&format!("{}{component}", summary.host))))
     }
 
     /// Writes a summary that only the writer can read.
@@ -97,7 +106,7 @@ impl Store {
         Ok(path)
     }
 
-    /// Writes a summary for the job's owner, to be found under the job's array or short form as well.
+    /// Writes a summary for the job's owner, to be found under the job's array form, short form or component as well.
     /// It goes beside those of earlier runs.
     pub fn publish(&self, summary: &Summary) -> anyhow::Result<PathBuf> {
         let mut summary = summary.clone();
@@ -110,9 +119,9 @@ impl Store {
             |alias: &&str| alias.split_once('_').is_some_and(|(a, b)| a.parse::<u32>().and(b.parse::<u32>()).is_ok());
         // PBS adds its server's name to the number that people use.
         let number = owner.job.as_deref().and_then(|job| Some(job.split_once('.')?.0));
-        if let Some(Ok(dir)) =
-            owner.job_alias.as_deref().filter(is_array).or(number).map(|name| self.make_job_dir(name))
-        {
+        let component = summary.summary.component.as_deref().filter(|id| Some(*id) != owner.job.as_deref());
+        let other_name = component.or(owner.job_alias.as_deref().filter(is_array)).or(number);
+        if let Some(Ok(dir)) = other_name.map(|name| self.make_job_dir(name)) {
             let _ = symlink(
                 Path::new("..").join(path.strip_prefix(&self.0)?),
                 dir.join(path.file_name().unwrap_or_default()),

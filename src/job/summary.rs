@@ -7,7 +7,9 @@ use jiff::{SignedDuration, Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::report::{Activity, Cause, Event, EventKind, Job, Port, Process, SCHEMA, Visibility, Workload, text};
+use crate::report::{
+    Activity, Cause, Event, EventKind, Job, JobState, Port, Process, SCHEMA, Visibility, Workload, text,
+};
 use crate::units::{Pid, QpNum, Span};
 
 /// The version of the stored format.
@@ -38,7 +40,10 @@ pub struct History {
     pub owner: Workload,
     /// How many summaries of the job this node had left before.
     pub run: u32,
-    /// All the job's nodes, as the scheduler lists them.
+    /// For a heterogeneous job: the raw id of the component whose epilog left the summary.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub component: Option<String>,
+    /// All the nodes of the job, or of that component, as the scheduler lists them.
     pub nodes: Option<String>,
     #[schemars(with = "String")]
     pub started: Timestamp,
@@ -53,7 +58,7 @@ pub struct History {
     pub stalls: Vec<Stall>,
     /// Stalls beyond the limit, which are only counted.
     pub stalls_omitted: u64,
-    /// Why part of the job may be missing from this account.
+    /// Why part of the job may be missing from this summary.
     pub gap: Option<String>,
 }
 
@@ -125,6 +130,9 @@ impl Summary {
             _ => return,
         };
         self.time = event.time;
+        if event.event == Resumed {
+            self.end_qp_errors(event.time);
+        }
         let history = &mut self.summary;
         let lasted = event.stalled_s.or(event.quiet_s).unwrap_or(0.0);
         // By path and not by id, so that a stall that outlives the daemon stays one stall.
@@ -164,6 +172,22 @@ impl Summary {
                 outcome,
             });
         }
+        self.drop_pauses();
+    }
+
+    /// No event ends a QP's error. A job that goes on without the QP no longer waits for it.
+    fn end_qp_errors(&mut self, time: Timestamp) {
+        let lasting = self.summary.stalls.iter_mut().filter(|stall| stall.outcome.is_none());
+        for stall in lasting.filter(|stall| stall.kind == EventKind::QpError && stall.since < time) {
+            stall.outcome = Some(EventKind::Resumed);
+        }
+    }
+
+    /// A process that was stopped and then continued, as by a debugger, has not stalled.
+    fn drop_pauses(&mut self) {
+        let is_pause =
+            |stall: &Stall| stall.kind == EventKind::Unresponsive && stall.activity == Some(Activity::Stopped);
+        self.summary.stalls.retain(|stall| !(is_pause(stall) && stall.recovered()));
     }
 
     /// Takes a look at the job, which stands for the `covered` time since the previous one.
@@ -187,8 +211,22 @@ impl Summary {
                 Some(Some(rank)) if stall.path.is_some() && is_healthy(rank) => {
                     stall.outcome = Some(EventKind::Recovered)
                 }
+                Some(Some(rank)) if stall.kind == EventKind::Unresponsive && is_healthy(rank) => {
+                    stall.outcome = Some(EventKind::Responsive)
+                }
+                // Its tree can fall silent before it is seen to be stopped.
+                Some(Some(rank))
+                    if stall.kind == EventKind::Unresponsive && rank.activity == Some(Activity::Stopped) =>
+                {
+                    stall.activity = rank.activity;
+                    stall.last_until(now);
+                }
                 _ => stall.last_until(now),
             }
+        }
+        self.drop_pauses();
+        if job.is_some_and(|job| job.state == JobState::Communicating) {
+            self.end_qp_errors(now);
         }
         if !thinning {
             self.summary.last_seen = Some(now);
@@ -268,6 +306,21 @@ mod tests {
         };
         let counts = |idle, suspect| crate::report::Counts { idle, suspect, ..Default::default() };
         assert_eq!([counts(0, 0), counts(3, 1), counts(4, 0)].map(&mut recovered), [false, false, true]);
+    }
+
+    #[test]
+    fn a_qps_error_is_over_once_the_job_communicates_again() {
+        let error = Event { path: None, stalled_s: None, ..event(EventKind::QpError, 20, 1) };
+        let mut summary = after([error.clone()]);
+        let mut is_over = |state| {
+            let job = Job { state, ..Job::default() };
+            summary.observe(Timestamp::from_second(60).unwrap(), Duration::ZERO, Some(&job), &[], false);
+            summary.summary.stalls[0].recovered()
+        };
+        assert_eq!([JobState::Waiting, JobState::Communicating].map(&mut is_over), [false, true]);
+
+        let resumed = Event::new(EventKind::Resumed, Timestamp::from_second(30).unwrap(), "n1", String::new());
+        assert!(after([error, resumed]).summary.stalls[0].recovered());
     }
 
     #[test]

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use super::evidence::Excuse;
 use super::part::Part;
 use crate::report::port::PortFault;
 use crate::report::{Activity, Cause, Visibility};
@@ -18,6 +19,9 @@ pub struct Suspect {
     pub rank: Option<u32>,
     pub pid: Option<Pid>,
     pub reason: String,
+    /// In the verdict on an array: whose suspect it is.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub task: Option<String>,
 }
 
 /// The ranks that do one thing in one library.
@@ -58,6 +62,17 @@ pub fn groups<'a>(ranks: impl Iterator<Item = (Option<Activity>, Option<&'a str>
     groups
 }
 
+/// Adds the ranks of other groups, and keeps the largest first.
+pub fn add_groups(groups: &mut Vec<Group>, others: Vec<Group>) {
+    for other in others {
+        match groups.iter_mut().find(|group| group.activity == other.activity && group.library == other.library) {
+            Some(group) => group.ranks += other.ranks,
+            None => groups.push(other),
+        }
+    }
+    groups.sort_by_key(|group| Reverse(group.ranks));
+}
+
 /// What is known of the whole job.
 pub struct Scene<'a> {
     pub groups: &'a [Group],
@@ -93,16 +108,17 @@ impl Scene<'_> {
     }
 }
 
-/// `silent` has each host that gave no account, with the reason.
-pub fn find(parts: &[Part], silent: &[(String, String)], scene: &Scene) -> Vec<Suspect> {
+/// `silent` has each host that gave no report, with the reason.
+pub fn find(parts: &[Part], silent: &[(String, Excuse)], scene: &Scene) -> Vec<Suspect> {
     let oddities = scene.oddities();
     let mut found = Vec::new();
-    let node = |host: &str, reason: String| Suspect { host: host.into(), rank: None, pid: None, reason };
-    found.extend(silent.iter().map(|(host, reason)| (Weight::Silent, node(host, reason.clone()))));
+    let node = |host: &str, reason: String| Suspect { host: host.into(), rank: None, pid: None, reason, task: None };
+    let blamed = silent.iter().filter(|(_, excuse)| excuse.blames_node);
+    found.extend(blamed.map(|(host, excuse)| (Weight::Silent, node(host, excuse.reason.clone()))));
     for part in parts {
         if let Some((weight, reason)) = link_fault(part) {
             found.push((weight, node(part.host(), reason)));
-        } else if part.is_empty() && scene.held_up {
+        } else if part.is_empty() && !part.blind && scene.held_up {
             found.push((Weight::Absent, node(part.host(), "has no RDMA process of the job".into())));
         }
         for rank in &part.ranks {
@@ -116,7 +132,7 @@ pub fn find(parts: &[Part], silent: &[(String, String)], scene: &Scene) -> Vec<S
                 }
                 None => continue,
             };
-            found.push((weight, Suspect { host: part.host().into(), rank: rank.rank, pid: Some(rank.pid), reason }));
+            found.push((weight, Suspect { rank: rank.rank, pid: Some(rank.pid), ..node(part.host(), reason) }));
         }
     }
     found.sort_by_key(|(weight, suspect)| (*weight, suspect.rank));

@@ -2,8 +2,9 @@
 
 use serde_json::{Value, json};
 
-use super::verdict::{Evidence, Verdict, merge};
-use super::{account, print};
+use super::evidence::Evidence;
+use super::verdict::{Verdict, merge};
+use super::{print, saved};
 use crate::report::Status;
 
 /// A node of job 9912 with one rank for each activity, numbered from ten times the node's number.
@@ -14,7 +15,7 @@ fn node(number: u32, state: &str, quiet_s: f64, activities: &[&str]) -> Value {
                "activity": activity, "library": library})
     };
     json!({"schema": 1, "host": format!("n{number}"), "time": "2026-03-01T12:00:00Z", "status": "ok", "complete": true,
-           "jobs": [{"job": "9912", "uid": 1001, "state": state, "quiet_s": quiet_s}],
+           "jobs": [{"job": "9912", "uid": 1001, "state": state, "quiet_s": quiet_s, "quiet": quiet_s >= 300.0}],
            "processes": activities.iter().enumerate().map(rank).collect::<Vec<_>>()})
 }
 
@@ -23,15 +24,29 @@ fn waiting(number: u32) -> Value {
 }
 
 fn stuck(mut node: Value, stalled_s: f64, cause: &str) -> Value {
-    node["qps"] = json!([{"pid": node["processes"][0]["pid"], "qp_num": "0x1a2b", "device": "mlx5_0", "state": "stuck",
+    node["qps"] = json!([{"id": "1-0", "path": "/", "pid": node["processes"][0]["pid"],
+                          "qp_num": "0x1a2b", "device": "mlx5_0", "state": "stuck",
                           "stalled_s": stalled_s, "cause": cause}]);
     node
 }
 
 fn try_merge(nodes: &[Value], hosts: &str, uid: Option<u32>) -> anyhow::Result<Verdict> {
-    let accounts = account::parse(&nodes.iter().map(Value::to_string).collect::<String>())?;
     let hosts = super::scheduler::hostlist::expand(hosts)?;
-    merge(Evidence { accounts, hosts, uid, ..Evidence::default() }, &Default::default())
+    merge(Evidence { hosts, uid, ..evidence(nodes) }, &Default::default())
+}
+
+fn evidence(nodes: &[Value]) -> Evidence {
+    let saved = saved::scan(&nodes.iter().map(Value::to_string).collect::<String>());
+    Evidence { reports: saved.reports, gaps: saved.gaps, is_saved: true, ..Evidence::default() }
+}
+
+fn verdict_on(id: &str, nodes: &[Value]) -> Verdict {
+    merge(Evidence { id: Some(id.into()), ..evidence(nodes) }, &Default::default()).unwrap()
+}
+
+/// The node with other fields in place of its job's id.
+fn relabel(node: Value, fields: &str) -> Value {
+    serde_json::from_str(&node.to_string().replace(r#""job":"9912""#, fields)).unwrap()
 }
 
 fn verdict(nodes: &[Value]) -> Verdict {
@@ -134,10 +149,7 @@ fn two_users_with_one_id_are_two_jobs() {
 
 #[test]
 fn without_a_scheduler_each_nodes_launcher_is_part_of_one_job() {
-    let launched = |number: u32| {
-        let report = waiting(number).to_string().replace(r#""job":"9912""#, &format!(r#""launcher":{number}"#));
-        serde_json::from_str(&report).unwrap()
-    };
+    let launched = |number: u32| relabel(waiting(number), &format!(r#""launcher":{number}"#));
     let found = verdict(&[launched(1), launched(2)]);
     assert_eq!((found.hung, found.ranks), (true, 8));
 }
@@ -152,14 +164,44 @@ fn ten_thousand_nodes_in_trouble_fit_one_screen() {
 }
 
 #[test]
-fn reports_are_found_however_they_were_saved() {
-    let report = waiting(1);
-    let text = format!("Job {{9912}}\r\n\r\nn1: {report}\r\n0: {report}\n{report:#}");
-    assert_eq!(account::parse(&text).unwrap().len(), 3);
-    let cut = format!("title\n{:.100}", report.to_string());
-    assert!(account::parse(&cut).unwrap_err().to_string().contains("line 2 is not a whole report"));
-    let newer = report.to_string().replace(r#""schema":1"#, r#""schema":2"#);
-    assert!(account::parse(&newer).unwrap_err().to_string().contains("newer qpwatch"));
+fn a_task_that_works_hides_none_that_hangs() {
+    let busy = relabel(node(1, "communicating", 0.0, &["polling"]), r#""job":"7","job_alias":"7_2""#);
+    let hung = relabel(node(2, "waiting", 600.0, &["polling", "stopped"]), r#""job":"8","job_alias":"7_1""#);
+    let nodes = [busy, hung];
+    insta::assert_snapshot!(print::verdict(&verdict_on("7", &nodes)));
+    assert_eq!((verdict(&nodes).hung, verdict(&nodes).job), (true, Some("7".into())));
+    assert!(print::verdict(&verdict_on("7_2", &nodes)).starts_with("OK: job 7_2 is communicating"));
+    assert!(print::verdict(&verdict_on("8", &nodes)).starts_with("CRITICAL: job 8 hangs"));
+}
+
+#[test]
+fn the_arrays_of_lsf_and_pbs_are_covered_too() {
+    for (array, server) in [("7", ""), ("7[]", ".head")] {
+        let task = |node, index| relabel(node, &format!(r#""job":"7[{index}]{server}""#));
+        let nodes = [task(node(1, "communicating", 0.0, &["polling"]), 1), task(waiting(2), 2)];
+        assert_eq!(verdict_on(array, &nodes).status, Status::Critical);
+        assert_eq!(verdict_on("7[1]", &nodes).status, Status::Ok);
+    }
+}
+
+#[test]
+fn a_node_that_could_not_search_for_the_job_is_not_taken_to_be_free_of_it() {
+    let empty = |text: &str| {
+        json!({"schema": 1, "host": "n2", "time": "2026-03-01T12:00:00Z", "status": "unknown", "processes": [],
+               "findings": [{"status": "unknown", "blind": true, "text": text}]})
+    };
+    let beside = |text| verdict(&[node(1, "communicating", 0.0, &["polling"]), empty(text)]);
+    assert_eq!(beside("job 9912 has no UCX or RDMA process here").status, Status::Ok);
+    let found = beside("the node has not been searched yet");
+    assert_eq!(found.status, Status::Unknown);
+    assert!(found.notes[0].starts_with("the node has not been searched yet on 1 node, such as n2"), "{found:?}");
+}
+
+#[test]
+fn full_host_names_match_the_short_ones_in_reports() {
+    let nodes = [1, 2].map(|number| node(number, "communicating", 0.0, &["polling"]));
+    assert_eq!(try_merge(&nodes, "n[1-3].example.org", None).unwrap().silent, ["n3.example.org"]);
+    assert_eq!(try_merge(&nodes, "n1.east,n1.west", None).unwrap().silent, ["n1.east", "n1.west"]);
 }
 
 #[test]

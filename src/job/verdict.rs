@@ -1,32 +1,47 @@
-//! The pure merge: every node's account of a job goes in, and one verdict comes out.
+//! The pure merge: every node's report on a job goes in, and one verdict comes out.
 
 use std::collections::{BTreeMap, HashSet};
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::account::Account;
-use super::part::{self, Part};
+use super::array::{self, Task};
+use super::evidence::{Evidence, Excuse};
+use super::node_report::NodeReport;
+use super::part::Part;
+use super::scheduler::hostlist;
+use super::select::{self, Selection};
 use super::summary::Stall;
 use super::suspects::{self, Group, Scene, Suspect};
 use crate::report::port::PortFault;
-use crate::report::{Activity, EventKind, JobState, SCHEMA, Status, Workload, text};
+use crate::report::{Activity, EventKind, JobState, SCHEMA, Status, text};
+use crate::units::Span;
 use crate::watch::Settings;
 
-const MOST_STALLS: usize = 1000;
+pub const MOST_STALLS: usize = 1000;
+/// Saved reports count as one look at the job if they are this close. Gathering them by hand takes minutes.
+const LONGEST_SPREAD: SignedDuration = SignedDuration::from_mins(15);
 
 /// One job across all its nodes.
 #[derive(Debug, Default, Serialize, JsonSchema)]
 pub struct Verdict {
     pub schema: u32,
+    /// The raw id, or the array's.
     pub job: Option<String>,
+    /// For one task of an array: its id in array form.
+    pub job_alias: Option<String>,
+    /// What the user calls the job.
+    #[serde(skip)]
+    pub name: Option<String>,
     pub uid: Option<u32>,
     pub status: Status,
     pub complete: bool,
+    /// Why nothing of the job could be seen, as the end of a sentence that begins with the job.
+    pub reason: Option<String>,
     /// The job has been quiet, with no rank working on any node that answered.
     pub hung: bool,
-    /// Every account is a summary, so the verdict is of the job as it was last seen.
+    /// Every report is a summary, so the verdict is of the job as it was last seen.
     pub ended: bool,
     pub state: JobState,
     /// When the earliest stall or silence that still lasts began.
@@ -50,35 +65,101 @@ pub struct Verdict {
     pub watched: Option<f64>,
     /// What could not be seen, and which port counters grew.
     pub notes: Vec<String>,
+    /// For an array: its tasks that have started, worst first.
+    pub tasks: Vec<Task>,
 }
 
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct HostStall {
     pub host: String,
+    /// In the verdict on an array: whose stall it is.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub task: Option<String>,
     #[serde(flatten)]
     pub stall: Stall,
 }
 
-/// What was gathered of a job.
-#[derive(Debug, Default)]
-pub struct Evidence {
-    pub id: Option<String>,
-    pub uid: Option<u32>,
-    pub accounts: Vec<Account>,
-    /// The hosts that should have given an account.
-    pub hosts: Vec<String>,
-    /// Why some of them did not.
-    pub excuses: BTreeMap<String, String>,
-    /// Whatever else could not be read.
-    pub gaps: Vec<String>,
+pub fn merge(mut evidence: Evidence, settings: &Settings) -> anyhow::Result<Verdict> {
+    evidence.use_given_host_names();
+    let selected = select::select(&evidence)?;
+    let mut verdict = match &selected[..] {
+        [] => not_found(&evidence),
+        [job] if !evidence.has_pending_tasks => {
+            let reports: Vec<_> = evidence.reports.iter().collect();
+            let mut verdict = judge(&evidence, job, &reports, &expected_hosts(&evidence, &job.hosts), settings);
+            if evidence.id.is_some() && !select::is_whole_array(&evidence, &job.workload) {
+                verdict.name.clone_from(&evidence.id);
+            }
+            verdict
+        }
+        tasks => array::judge(&evidence, tasks, settings),
+    };
+    if !evidence.gaps.is_empty() {
+        verdict.status = verdict.status.max(Status::Unknown);
+        verdict.complete = false;
+        verdict.notes.splice(..0, evidence.gaps);
+    }
+    Ok(verdict)
 }
 
-pub fn merge(mut evidence: Evidence, settings: &Settings) -> anyhow::Result<Verdict> {
-    let chosen = part::choose(&evidence.accounts, evidence.id.as_deref(), evidence.uid)?;
-    let mut notes = std::mem::take(&mut evidence.gaps);
-    let gaps = !notes.is_empty();
-    let parts = chosen.as_ref().map_or(Vec::new(), |owner| parts(&evidence, owner, settings, &mut notes));
-    let silent = silent(&evidence, &parts);
+/// The hosts that the user or else the scheduler named, and those that are known to have failed.
+fn expected_hosts(evidence: &Evidence, scheduled: &[String]) -> Vec<String> {
+    let named = if evidence.hosts.is_empty() { scheduled } else { &evidence.hosts };
+    let mut seen = HashSet::new();
+    named.iter().chain(evidence.excuses.keys()).filter(|host| seen.insert(*host)).cloned().collect()
+}
+
+/// Neither the scheduler nor any node speaks of the job.
+fn not_found(evidence: &Evidence) -> Verdict {
+    let answered: HashSet<_> = evidence.reports.iter().map(|report| report.host.as_str()).collect();
+    let silent = silent(evidence, &expected_hosts(evidence, &[]), &answered, "did not answer");
+    let scene = Scene { groups: &[], held_up: false, suspended: false };
+    let unsearched = evidence.reports.iter().filter_map(|report| {
+        let finding = super::part::unsearched(report)?;
+        Some(format!("{}: {}", report.host, finding.text))
+    });
+    let reason = match (&evidence.obstacle, &evidence.id) {
+        (Some(obstacle), _) => Some(obstacle.clone()),
+        (None, Some(_)) if silent.is_empty() => {
+            let nodes = text::count(answered.len() as u64, "node");
+            Some(format!("was not found on the {nodes} that answered: check the id, and the job's nodes (--hosts)"))
+        }
+        (None, _) => None,
+    };
+    Verdict {
+        schema: SCHEMA,
+        job: evidence.id.clone(),
+        name: evidence.id.clone(),
+        uid: evidence.uid,
+        status: Status::Unknown,
+        reason,
+        nodes: answered.len() as u64,
+        suspects: suspects::find(&[], &silent, &scene),
+        notes: refusals(&silent).into_iter().chain(unsearched).collect(),
+        silent: silent.into_iter().map(|(host, _)| host).collect(),
+        ..Verdict::default()
+    }
+}
+
+/// The verdict on one job, from the reports that may speak of it. `hosts` should each have given one.
+pub fn judge(
+    evidence: &Evidence,
+    job: &Selection,
+    reports: &[&NodeReport],
+    hosts: &[String],
+    settings: &Settings,
+) -> Verdict {
+    let mut notes = Vec::new();
+    let parts = parts(reports, job, hosts, settings, &mut notes);
+    let outdated = if evidence.is_saved { outdated(&parts) } else { Vec::new() };
+    let has_summaries = job.has_ended || parts.iter().any(|part| part.report.summary.is_some());
+    let usual_excuse = if has_summaries { "left no summary here" } else { "did not answer" };
+    let usual_excuse = evidence.usual_excuse.as_deref().unwrap_or(usual_excuse);
+    let hosts = if hosts.is_empty() { &listed_hosts(&parts) } else { hosts };
+    let silent = silent(evidence, hosts, &parts.iter().map(Part::host).collect(), usual_excuse);
+    let gaps = !outdated.is_empty();
+    notes.extend(outdated);
+    notes.extend(refusals(&silent));
     let present = || parts.iter().filter(|part| !part.is_empty());
     let ranks = || parts.iter().flat_map(|part| &part.ranks);
 
@@ -122,80 +203,123 @@ pub fn merge(mut evidence: Evidence, settings: &Settings) -> anyhow::Result<Verd
     let complete = !gaps && !unseen && silent.is_empty() && parts.iter().all(|part| !part.incomplete);
     notes.extend(warned());
     notes.extend(blind_spots(&parts));
-    notes.extend(parts.iter().filter(|part| part.account.summary.is_some()).flat_map(|part| {
+    notes.extend(parts.iter().filter(|part| part.report.summary.is_some()).flat_map(|part| {
         part.ports().filter_map(super::print::growth).map(|growth| format!("{}: {growth}", part.host()))
     }));
 
-    let histories = || parts.iter().filter_map(|part| Some((part.account, part.account.summary.as_ref()?)));
-    let shares = histories().map(|(account, history)| {
-        let length = history.ended.unwrap_or(account.time).duration_since(history.started).as_secs_f64();
+    let histories = || parts.iter().filter_map(|part| Some((part.report, part.report.summary.as_ref()?)));
+    let shares = histories().map(|(report, history)| {
+        let length = history.ended.unwrap_or(report.time).duration_since(history.started).as_secs_f64();
         ((history.watched_s / length.max(0.1)).clamp(0.0, 1.0) * 100.0).round() / 100.0
     });
     let omitted = histories().fold(0, |sum: u64, (_, history)| sum.saturating_add(history.stalls_omitted));
     let listed = stalls.iter().take(MOST_STALLS);
-    Ok(Verdict {
+    let workload = &job.workload;
+    let job_alias = workload.job_alias.clone().filter(|_| workload.array().is_some());
+    Verdict {
         schema: SCHEMA,
-        job: chosen.as_ref().and_then(Workload::name).or(evidence.id.clone()),
-        uid: chosen.map(|owner| owner.uid).or(evidence.uid),
+        job: workload.name().or(evidence.id.clone()),
+        name: job_alias.clone().or(workload.name()),
+        job_alias,
+        uid: Some(workload.uid),
+        reason: evidence.obstacle.clone().filter(|_| unseen),
         status,
         complete,
         hung,
-        ended: !parts.is_empty() && histories().count() == parts.len(),
+        ended: has_summaries && histories().count() == parts.len(),
         state,
         since: lasting().map(|stall| stall.since).chain(quiet().map(Part::silent_since)).min(),
-        nodes: if parts.is_empty() { evidence.accounts.len() } else { parts.len() } as u64,
+        nodes: parts.len() as u64,
         ranks: ranks().count() as u64,
         silent: silent.into_iter().map(|(host, _)| host).collect(),
         suspects,
         groups,
         stuck,
-        stalls: listed.map(|(host, stall)| HostStall { host: (*host).into(), stall: (*stall).clone() }).collect(),
+        stalls: listed
+            .map(|(host, stall)| HostStall { host: (*host).into(), task: None, stall: (*stall).clone() })
+            .collect(),
         stalls_omitted: omitted.saturating_add(stalls.len().saturating_sub(MOST_STALLS) as u64),
         watched: shares.reduce(f64::min),
         notes,
-    })
+        tasks: Vec::new(),
+    }
 }
 
-/// Each node's latest account of the job's latest run.
-fn parts<'a>(evidence: &'a Evidence, owner: &Workload, settings: &Settings, notes: &mut Vec<String>) -> Vec<Part<'a>> {
-    let expected: HashSet<_> = evidence.hosts.iter().map(String::as_str).collect();
-    let ours = |part: &Part| match &part.account.summary {
-        Some(history) => {
-            let Workload { uid, job, launcher, .. } = &history.owner;
-            (*uid, job) == (owner.uid, &owner.job) && owner.launcher.is_none_or(|_| *launcher == owner.launcher)
-        }
-        None => !part.is_empty() || expected.contains(part.host()),
+/// Each node's latest report on the job's latest run.
+fn parts<'a>(
+    reports: &[&'a NodeReport],
+    job: &Selection,
+    hosts: &[String],
+    settings: &Settings,
+    notes: &mut Vec<String>,
+) -> Vec<Part<'a>> {
+    let expected: HashSet<_> = hosts.iter().map(String::as_str).collect();
+    let ours = |part: &Part| match &part.report.summary {
+        Some(history) => job.covers(&history.owner),
+        None => !part.is_empty() || part.blind || expected.contains(part.host()),
     };
-    let mut parts: Vec<_> =
-        evidence.accounts.iter().map(|account| Part::new(account, owner, settings)).filter(ours).collect();
+    let mut parts: Vec<_> = reports.iter().map(|report| Part::new(report, job, settings)).filter(ours).collect();
     // Not every Slurm tells the epilog which run it ends, so the runs are told apart by time.
-    let histories = || parts.iter().filter_map(|part| part.account.summary.as_ref());
-    let nodes = histories().next().map(|history| &history.nodes);
-    if histories().any(|history| history.run > 0 || Some(&history.nodes) != nodes) {
+    let histories = || parts.iter().filter_map(|part| part.report.summary.as_ref());
+    let mut nodes_of = BTreeMap::new();
+    let has_moved = histories().any(|it| *nodes_of.entry(&it.component).or_insert(&it.nodes) != &it.nodes);
+    if has_moved || histories().any(|history| history.run > 0) {
         let begun = histories().filter(|it| Some(it.started) < it.ended).map(|history| history.started).max();
-        parts.retain(|part| Some(part.account.time) >= begun);
+        parts.retain(|part| Some(part.report.time) >= begun);
         notes.push(
             "the job was requeued; this is its last run, and --from reads the summaries of an earlier one".into(),
         );
     }
-    parts.sort_by_key(|part| (part.host(), std::cmp::Reverse(part.account.time)));
-    parts.dedup_by_key(|part| part.host());
+    // Components that share a node leave the same summary, unless the daemon took them for different jobs.
+    let source = |part: &Part<'a>| {
+        let is_component = part.report.summary.as_ref().is_some_and(|history| history.component.is_some());
+        let seen_as = part.report.processes.first().and_then(|process| process.owner.job.as_deref());
+        (part.host(), seen_as.filter(|_| is_component))
+    };
+    parts.sort_by_key(|part| (source(part), std::cmp::Reverse(part.report.time)));
+    parts.dedup_by_key(|part| source(part));
     parts
 }
 
-/// The hosts that gave no account, each with the reason. A summary names the job's other nodes.
-fn silent(evidence: &Evidence, parts: &[Part]) -> Vec<(String, String)> {
-    let listed = super::account::latest_nodes(parts.iter().map(|part| part.account));
-    let listed =
-        listed.filter(|_| evidence.hosts.is_empty()).and_then(|list| super::scheduler::hostlist::expand(list).ok());
-    let usual =
-        if parts.iter().any(|part| part.account.summary.is_some()) { "left no summary here" } else { "did not answer" };
-    let answered: HashSet<_> = match parts {
-        [] => evidence.accounts.iter().map(|account| account.host.as_str()).collect(),
-        _ => parts.iter().map(Part::host).collect(),
+/// Names each report that is too old to stand beside the newest. A summary's time is when the job left its node.
+fn outdated(parts: &[Part]) -> Vec<String> {
+    let reports = || parts.iter().map(|part| part.report).filter(|report| report.summary.is_none());
+    let Some(newest) = reports().map(|report| report.time).max() else { return Vec::new() };
+    let note = |report: &NodeReport| {
+        let age = newest.duration_since(report.time);
+        (age > LONGEST_SPREAD).then(|| {
+            let (host, time, age) = (&report.host, report.time, Span::of(age.as_secs_f64().round()));
+            format!("the report of {host} is from {time:.0}, {age} before the newest: save it again, or set its clock")
+        })
     };
-    let missing = listed.as_ref().unwrap_or(&evidence.hosts).iter().filter(|host| !answered.contains(host.as_str()));
-    missing.map(|host| (host.clone(), evidence.excuses.get(host).map_or(usual, String::as_str).to_owned())).collect()
+    reports().filter_map(note).collect()
+}
+
+/// The job's nodes, as the latest summary of each component lists them.
+fn listed_hosts(parts: &[Part]) -> Vec<String> {
+    let mut summaries: Vec<_> =
+        parts.iter().filter_map(|part| Some((part.report.time, part.report.summary.as_ref()?))).collect();
+    summaries.sort_by_key(|(time, _)| *time);
+    let latest: BTreeMap<_, _> =
+        summaries.iter().filter_map(|(_, history)| Some((&history.component, history.nodes.as_deref()?))).collect();
+    hostlist::expand(&latest.into_values().collect::<Vec<_>>().join(",")).unwrap_or_default()
+}
+
+/// The hosts that gave no report, each with the reason.
+fn silent(evidence: &Evidence, hosts: &[String], answered: &HashSet<&str>, usual: &str) -> Vec<(String, Excuse)> {
+    let excuse = |host| evidence.excuses.get(host).cloned().unwrap_or_else(|| Excuse::new(usual.into()));
+    hosts.iter().filter(|host| !answered.contains(host.as_str())).map(|host| (host.clone(), excuse(host))).collect()
+}
+
+/// One line for the silent hosts that are no suspects, since it was the asking that failed.
+fn refusals(silent: &[(String, Excuse)]) -> Option<String> {
+    let refused: Vec<_> = silent.iter().filter(|(_, excuse)| !excuse.blames_node).collect();
+    let (host, excuse) = refused.first()?;
+    let others = match refused.len() as u64 - 1 {
+        0 => String::new(),
+        others => format!(" (and {})", text::count(others, "other node")),
+    };
+    Some(format!("{host}{others} {}", excuse.reason))
 }
 
 /// The liveliest state of any node. A job is suspended only if it is so everywhere.
@@ -210,11 +334,7 @@ fn state(parts: &[Part]) -> JobState {
 fn blind_spots(parts: &[Part]) -> Vec<String> {
     let mut spots: BTreeMap<String, (u64, &str)> = BTreeMap::new();
     for part in parts.iter().filter(|part| part.incomplete) {
-        let gap = part.account.summary.as_ref().and_then(|history| history.gap.clone());
-        let hidden =
-            part.ranks.iter().map(|rank| rank.visibility).max().filter(|it| *it != crate::report::Visibility::Observed);
-        let what = gap.or(hidden.map(|visibility| format!("a process is {visibility}")));
-        spots.entry(what.unwrap_or("something could not be read or decided".into())).or_insert((0, part.host())).0 += 1;
+        spots.entry(part.blind_spot()).or_insert((0, part.host())).0 += 1;
     }
     let line = |(what, (nodes, host))| {
         format!("{what} on {}, such as {host}: see `qpwatch doctor` there", text::count(nodes, "node"))

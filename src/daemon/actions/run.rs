@@ -15,6 +15,7 @@ use tokio::time::timeout;
 use super::Action;
 use crate::config::Config;
 use crate::daemon::hub::Hub;
+use crate::job::scheduler::hostlist::short_name;
 use crate::job::scheduler::{Record, Scheduler, Stage};
 use crate::job::store::Store;
 use crate::report::{Event, EventKind, Workload, text};
@@ -87,22 +88,26 @@ fn confirm(config: &Config, tools: &Tools, event: &Event) -> anyhow::Result<Opti
         return Ok(None);
     };
     let id: JobId = job.parse().map_err(anyhow::Error::msg)?;
-    let record =
-        block_on(scheduler.look_up(tools, &id, SCHEDULERS_TIME))?.context("the scheduler knows no such job")?;
+    // An array's id is also the raw id of one of its tasks, and brings the others' records too.
+    let is_meant = |record: &Record| {
+        record.workload(uid).is_exactly(&job) || record.allocations.iter().any(|allocation| allocation.id == job)
+    };
+    let records = block_on(scheduler.look_up(tools, &id, SCHEDULERS_TIME))?;
+    let record = records.into_iter().find(is_meant).context("the scheduler knows no such job")?;
     let owner = record.uid()?;
     ensure!(owner == uid, "uid {uid} claims a job that belongs to uid {owner}");
     ensure!(record.stage != Stage::Pending, "the job is not running");
     // A rank that an earlier run has left behind must not bring a requeue on the run that has replaced it.
     use EventKind::*;
     if matches!(event.event, Stuck | Unconfirmed | Unpolled | QpError | Unresponsive | Quiet) {
-        let here = record.hosts.iter().any(|host| is_same_host(host, &event.host));
+        let here = record.hosts().iter().any(|host| is_same_host(host, &event.host));
         ensure!(here && record.stage != Stage::Ended, "the job does not run on {} now", event.host);
     }
     Ok(Some(record))
 }
 
 fn is_same_host(one: &str, other: &str) -> bool {
-    one.split('.').next() == other.split('.').next()
+    short_name(one) == short_name(other)
 }
 
 /// Whether this node is the one to act. The first to create a file in the shared directory is; with no such
@@ -111,8 +116,8 @@ fn take_turn(config: &Config, action: &Action, event: &Event, record: Option<&Re
     let store = match &config.hook.summary_dir {
         Some(shared) => Store(shared.clone()),
         None => {
-            let first = record.and_then(|record| record.hosts.first());
-            if first.is_some_and(|first| !is_same_host(first, &event.host)) {
+            let first = record.and_then(|record| record.hosts().into_iter().next());
+            if first.is_some_and(|first| !is_same_host(&first, &event.host)) {
                 return Ok(false);
             }
             let own = config.state_dir().join("actions");

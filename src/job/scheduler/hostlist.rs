@@ -23,6 +23,14 @@ pub fn expand(list: &str) -> anyhow::Result<Vec<String>> {
     Ok(hosts)
 }
 
+/// A host's name without its domain. An address has none.
+pub fn short_name(host: &str) -> &str {
+    match host.split_once('.') {
+        Some((name, _domain)) if host.parse::<std::net::Ipv4Addr>().is_err() => name,
+        _ => host,
+    }
+}
+
 fn expand_one(pattern: &str, room: usize) -> anyhow::Result<Vec<String>> {
     ensure!(pattern.split('[').count() <= 8, "too many brackets");
     let (mut hosts, mut rest) = (vec![String::new()], pattern);

@@ -86,12 +86,16 @@ impl Details {
         let thread = live_thread(pid);
         let open = open_devices(thread, sysfs);
         let devices = device_names(&open, sysfs);
+        let bridge = ucx != Some(false) && crate::bridge::listens(pid);
+        // The bridge starts with UCX. Until then, whatever opened a device is another library, such as NCCL.
+        let only_links_ucx = bridge_loaded && !bridge && !devices.is_empty() && !has(&["libuct_ib"]);
+        let ucx = ucx.map(|is_mapped| is_mapped && !only_links_ucx);
         let labelled = labelled || ucx == Some(true) || !devices.is_empty();
         Self {
             ucx,
             other_rdma: has(&["libnccl", "librccl"]),
             bridge_loaded,
-            bridge: ucx != Some(false) && crate::bridge::listens(pid),
+            bridge,
             devices,
             only_inherits: labelled && only_inherits(pid, thread, &open),
             labels: labelled.then(|| {

@@ -11,7 +11,7 @@ use crate::support::{scratch, wait_for};
 
 #[test]
 fn actions_get_the_event_wait_their_time_and_keep_to_their_limits() {
-    let (node, dir) = (Node::start("--ranks 1 --qps 8"), scratch());
+    let (node, dir) = (Node::start("--ranks 1 --qps 8 --mode plain"), scratch());
     let record = |name: &str, keys: &str| {
         let file = dir.path().join(name);
         format!("[[action]]\nname = '{name}'\non = ['stuck']\ncommand = ['tee', '-a', {file:?}]\n{keys}\n")

@@ -1,6 +1,8 @@
 //! `job` without a scheduler: saved reports, launchers, and this node alone.
 
 mod actions;
+mod discovery;
+mod saved;
 mod summaries;
 
 use std::fs;
@@ -34,6 +36,12 @@ fn job_in(dir: &Path, arguments: &str) -> Command {
     job
 }
 
+/// Written by another process, since a file that a forking thread has open for writing cannot be executed.
+fn install(dir: &Path, name: &str, script: &str) {
+    let write = r#"printf '#!/bin/sh\n%s\n' "$2" >"$1" && chmod +x "$1""#;
+    assert!(Command::new("sh").args(["-c", write, "sh", name, script]).current_dir(dir).status().unwrap().success());
+}
+
 #[test]
 fn saved_reports_merge_and_one_that_is_cut_off_is_a_blind_spot() {
     let dir = scratch();
@@ -60,10 +68,11 @@ fn saved_reports_merge_and_one_that_is_cut_off_is_a_blind_spot() {
 fn bad_usage_is_refused_with_its_cause() {
     let dir = scratch();
     fs::write(dir.path().join("table.txt"), "CRITICAL: 1 stuck QP\n").unwrap();
+    fs::create_dir(dir.path().join("empty")).unwrap();
     for (arguments, why) in [
         ("--from table.txt", "dump --json"),
         ("--from missing.json", "cannot read missing.json"),
-        ("--from .", "no report or summary"),
+        ("--from empty", "no report or summary"),
         ("--hosts n[1-", "not closed"),
         ("1;id", "is not a job id"),
         ("--launcher rsh", "invalid value"),
@@ -75,13 +84,13 @@ fn bad_usage_is_refused_with_its_cause() {
 
 /// pdsh and clush are the real ones. The ssh below them runs its command here, unless the host is `dead` or `hung`.
 #[test]
+#[ignore = "needs pdsh and clush"]
 fn every_launcher_brings_the_answers_and_names_the_silent_nodes() {
-    let node = Node::start("stall --ranks 8");
+    let node = Node::start("stall --ranks 8 --mode plain");
     let dir = scratch();
     let ssh = r#"for word; do case $word in dead) echo "ssh: dead: No route to host" >&2; exit 255 ;;
         hung) exec sleep 600 ;; esac; done; exec sh -c "$word""#;
-    let install = format!("printf '#!/bin/sh\\n%s\\n' '{ssh}' >ssh; chmod +x ssh");
-    assert!(Command::new("sh").args(["-c", &install]).current_dir(&dir).status().unwrap().success());
+    install(dir.path(), "ssh", ssh);
     let daemon =
         Setup::new().watch(node.parent()).config(&format!("{NO_SCHEDULER}hook.path = [{:?}]", dir.path())).start();
     daemon.wait_for_event("stuck");
@@ -106,6 +115,7 @@ fn every_launcher_brings_the_answers_and_names_the_silent_nodes() {
 }
 
 #[test]
+#[ignore = "needs FUSE and perf events"]
 fn a_job_of_this_node_alone_that_only_waits_hangs_and_its_stopped_rank_is_named() {
     let node = Node::start("--ranks 3 --job ''");
     node.stop(2);
@@ -122,6 +132,7 @@ fn a_job_of_this_node_alone_that_only_waits_hangs_and_its_stopped_rank_is_named(
 }
 
 #[test]
+#[ignore = "needs root, namespaces and FUSE"]
 fn a_rank_that_was_first_seen_as_its_launchers_child_gets_its_job() {
     isolated(|| {
         let dir = scratch();

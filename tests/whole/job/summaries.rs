@@ -10,6 +10,7 @@ use crate::support::node::{Node, USERS, isolated};
 use crate::support::{json, wait_for};
 
 #[test]
+#[ignore = "needs root and FUSE"]
 fn a_summary_survives_kill_9_and_a_torn_file_and_is_shown_only_to_its_owner() {
     let node = Node::start("--ranks 2");
     let mut daemon = Setup::new().watch(node.parent()).config(&format!("{NO_SCHEDULER}daemon.host = 'n1'")).start();
@@ -41,6 +42,7 @@ fn a_summary_survives_kill_9_and_a_torn_file_and_is_shown_only_to_its_owner() {
 }
 
 #[test]
+#[ignore = "needs root and FUSE"]
 fn only_root_may_reset_a_summary_or_rename_the_node() {
     let node = Node::start("--ranks 1");
     let daemon = Setup::new().watch(node.parent()).start();
@@ -64,6 +66,83 @@ fn only_root_may_reset_a_summary_or_rename_the_node() {
 }
 
 #[test]
+#[ignore = "needs FUSE"]
+fn a_process_that_was_stopped_and_continued_leaves_no_stall() {
+    let node = Node::start("streaming --ranks 2 --job ''");
+    let daemon = Setup::new().watch(node.parent()).start();
+    let launcher = wait_for("the job", || daemon.dump()["jobs"][0]["launcher"].as_u64());
+    let request = json!({"op": "summary", "job": format!("launcher-{launcher}")});
+    let stalls = || daemon.ask(&request)["summaries"][0]["summary"]["stalls"].clone();
+    node.stop(0);
+    wait_for("the stop in the summary", || (stalls()[0]["activity"] == "stopped").then_some(()));
+    node.resume(0);
+    daemon.wait_for_event("responsive");
+    wait_for("the stop to be forgotten", || (stalls() == json!([])).then_some(()));
+}
+
+#[test]
+fn two_components_on_one_node_leave_their_stall_once() {
+    let node = Node::start("stall --ranks 1 --job 5 --mode plain");
+    let dir = crate::support::scratch();
+    let daemon =
+        Setup::new().watch(node.parent()).config(&format!("{NO_SCHEDULER}daemon.state_dir = {:?}", dir.path())).start();
+    wait_for("the stall and its rank in the summary", || {
+        let summary = &daemon.ask(json!({"op": "summary", "job": "5"}))["summaries"][0];
+        summary["processes"].get(0).and(summary["summary"]["stalls"].get(0)).map(drop)
+    });
+    let uid = nix::unistd::geteuid().to_string();
+    for component in ["5", "6"] {
+        let mut epilog = daemon.client("hook epilog");
+        epilog.arg("--config").arg(&daemon.config_file).env_clear();
+        epilog.envs([("SLURM_JOB_ID", component), ("SLURM_HET_JOB_ID", "5"), ("SLURM_JOB_UID", &uid)]);
+        assert!(epilog.status().unwrap().success());
+    }
+    for name in ["5", "5+1", "6"] {
+        let (code, verdict) =
+            json(daemon.client(&format!("job {name} --json")).arg("--config").arg(&daemon.config_file));
+        assert_eq!(
+            json!([code, verdict["job"], verdict["stuck"], verdict["ended"]]),
+            json!([2, "5", 1, true]),
+            "{name}"
+        );
+    }
+}
+
+#[test]
+fn each_task_of_an_lsf_array_leaves_a_summary_of_its_own() {
+    let task = |scenario, index| {
+        let node = Node::with(&format!("{scenario} --ranks 1 --job '' --mode plain"));
+        node.env("LSB_JOBID", "7").env("LSB_JOBINDEX", index)
+    };
+    let stuck = task("stall", "1").start();
+    let _healthy = task("streaming", "2").parent(stuck.parent()).start();
+    let dir = crate::support::scratch();
+    let config = format!(
+        "{NO_SCHEDULER}hook.summary_dir = {:?}\ndaemon.state_dir = {:?}",
+        dir.path().join("summaries"),
+        dir.path()
+    );
+    let daemon = Setup::new().watch(stuck.parent()).config(&config).start();
+    daemon.wait_for_event("stuck");
+    wait_for("the healthy task's summary", || {
+        daemon.ask(json!({"op": "summary", "job": "7[2]"}))["summaries"][0]["processes"].get(0).map(drop)
+    });
+    let user = nix::unistd::User::from_uid(nix::unistd::geteuid()).unwrap().unwrap().name;
+    for index in ["1", "2"] {
+        let mut epilog = daemon.client("hook epilog");
+        epilog.arg("--config").arg(&daemon.config_file).env_clear();
+        assert!(
+            epilog.envs([("LSB_JOBID", "7"), ("LSB_JOBINDEX", index), ("LSFUSER", &user)]).status().unwrap().success()
+        );
+    }
+    let stuck_in = |id| {
+        json(daemon.client(&format!("job {id} --json")).arg("--config").arg(&daemon.config_file)).1["stuck"].clone()
+    };
+    assert_eq!(["7", "7[1]", "7[2]"].map(stuck_in), [1, 1, 0]);
+}
+
+#[test]
+#[ignore = "needs root, namespaces and FUSE"]
 fn a_full_disk_is_reported_and_the_summary_is_saved_once_there_is_room() {
     isolated(|| {
         let node = Node::start("stall --ranks 1");

@@ -1,0 +1,76 @@
+//! What one node says when it is asked about a job.
+
+use std::path::Path;
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::store::Store;
+use super::summary::{Remembered, Summary};
+use crate::config::Config;
+use crate::daemon::client;
+use crate::report::workload::whole_array;
+use crate::report::{JobState, Report};
+
+const DAEMONS_TIME: Duration = Duration::from_secs(5);
+/// A check finds its processes only after it has begun, so it sees no job wait for all of its interval.
+const NEARLY_ALL: f64 = 0.8;
+
+pub struct Question<'a> {
+    pub config: &'a Config,
+    /// `None` for all the jobs that the user may see.
+    pub id: Option<&'a str>,
+    pub socket: Option<&'a Path>,
+    /// How long to watch if there is no daemon.
+    pub interval: Duration,
+    /// The job is known to run, so any summary is of an earlier run or step.
+    pub live: bool,
+}
+
+impl Question<'_> {
+    pub fn answer_to_launcher(&self) -> anyhow::Result<String> {
+        Ok(super::frames::wrap(&crate::sys::host_name(), &self.answer()?))
+    }
+
+    /// As JSON: the daemon's report, what is remembered of a job that has left, or a check.
+    pub fn answer(&self) -> anyhow::Result<String> {
+        let dumped = client::ask::<Report>(self.socket, &json!({"op": "dump", "job": self.id}), DAEMONS_TIME).ok();
+        let is_running = self.live || dumped.as_ref().is_some_and(|report| !report.jobs.is_empty());
+        if let Some(id) = self.id.filter(|_| !is_running) {
+            let summaries = self.summaries(id, dumped.as_ref());
+            if !summaries.is_empty() {
+                return Ok(summaries.iter().map(serde_json::to_string).collect::<Result<_, _>>()?);
+            }
+        }
+        let report = match dumped {
+            Some(report) => report,
+            None => self.check()?,
+        };
+        Ok(serde_json::to_string(&report)?)
+    }
+
+    /// What this node's epilogs have left, or else what its daemon remembers.
+    fn summaries(&self, id: &str, dumped: Option<&Report>) -> Vec<Summary> {
+        let mut summaries = Vec::new();
+        for store in Store::readable(self.config) {
+            summaries.extend(store.of_job(id));
+            summaries.extend(store.tasks_of(whole_array(id)).iter().flat_map(|task| store.of_job(task)));
+        }
+        let host = dumped.map_or_else(|| self.config.host(), |report| report.host.clone());
+        summaries.retain(|summary| summary.host == host);
+        if !summaries.is_empty() || dumped.is_none() {
+            return summaries;
+        }
+        let remembered = client::ask::<Remembered>(self.socket, &json!({"op": "summary", "job": id}), DAEMONS_TIME);
+        remembered.map_or(Vec::new(), |remembered| remembered.summaries)
+    }
+
+    fn check(&self) -> anyhow::Result<Report> {
+        let mut report = crate::sys::block_on(crate::pipeline::check(self.config, self.interval, self.id))?;
+        // A check raises quiet only for a job that it was given by name.
+        for job in report.jobs.iter_mut().filter(|job| self.id.is_none() && job.state == JobState::Waiting) {
+            job.quiet |= job.quiet_s.is_some_and(|quiet| quiet >= NEARLY_ALL * self.interval.as_secs_f64());
+        }
+        Ok(report)
+    }
+}
