@@ -8,7 +8,7 @@ use crate::doctor::{Diagnosis, Facts};
 
 /// Say whether this node can be watched, and what must change if not
 ///
-/// Exits 0 (ok), 1 (port trouble), 2 (a required port is down) or 3 (something would not be seen).
+/// Exits 0 (ok), 1 (port trouble, or a set-up that harms jobs), 2 (a required port is down) or 3 (something would not be seen).
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  qpwatch doctor    best while a job runs, since its processes are examined too")]
 pub struct Args {
@@ -42,8 +42,10 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     config.daemon.sysfs = args.sysfs.or(config.daemon.sysfs);
     let socket = args.socket.or(config.daemon.socket.clone());
-    let facts = crate::sys::block_on(Facts::gather(&config, socket))?;
-    let diagnosis = Diagnosis::of(&Facts { config_error, bridged: facts.bridged || args.bridge, ..facts });
+    let mut facts = crate::sys::block_on(Facts::gather(&config, socket))?;
+    facts.config_error = config_error;
+    facts.bridged |= args.bridge;
+    let diagnosis = Diagnosis::of(&facts);
     if args.json {
         super::print_json(&diagnosis)?
     } else {

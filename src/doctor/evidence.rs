@@ -1,4 +1,6 @@
-//! What verdicts need besides the queues: perf, access to memory, ports, the kernel log, settings and a daemon.
+//! What verdicts need besides the queues: perf, access to memory, ports, the kernel log and settings.
+
+use rustix::thread::CapabilitySet;
 
 use super::{Check, Facts};
 use crate::report::text::or_dash;
@@ -8,14 +10,36 @@ use crate::report::{Port, Status};
 const MAX_PORTS: usize = 16;
 
 pub fn checks(facts: &Facts) -> Vec<Check> {
-    vec![perf(facts), ptrace(facts), ports(facts), kernel_log(facts), config(facts), daemon(facts)]
+    vec![perf(facts), ptrace(facts), ports(facts), kernel_log(facts), config(facts)]
 }
 
 fn perf(facts: &Facts) -> Check {
+    const NAME: &str = "perf";
+    const EFFECT: &str = "so most stalls stay unconfirmed";
+    // Only Debian's and Ubuntu's kernels have levels above 2, at which they ask for CAP_SYS_ADMIN.
+    let is_restricted = facts.perf_paranoia > 2;
+    let setting = format!("kernel.perf_event_paranoid is {}", facts.perf_paranoia);
+    let daemon_is_admin = facts.root_daemon.map(|daemon| daemon.capabilities.contains(CapabilitySet::SYS_ADMIN));
     match &facts.perf_refusal {
-        None => Check::ok("perf", "perf events can tell polling from computing"),
-        Some((reason, remedy)) => Check::blind("perf", format!("{reason}, so most stalls stay unconfirmed"), *remedy),
+        _ if is_restricted && daemon_is_admin == Some(false) => Check::blind(
+            NAME,
+            format!("{setting} and the daemon lacks CAP_SYS_ADMIN, {EFFECT}"),
+            "give it that as the packaged unit does, or `sysctl kernel.perf_event_paranoid=2`",
+        ),
+        Some((reason, remedy)) => {
+            let check = Check::blind(NAME, format!("{reason}, {EFFECT}"), *remedy);
+            if is_restricted { excused_by_the_daemon(check, facts) } else { check }
+        }
+        None if is_restricted && facts.uid == 0 => {
+            Check::ok(NAME, format!("root can tell polling from computing, but a user's own check cannot: {setting}"))
+        }
+        None => Check::ok(NAME, "perf events can tell polling from computing"),
     }
+}
+
+/// For what the kernel denies to a user and not to root.
+fn excused_by_the_daemon(check: Check, facts: &Facts) -> Check {
+    if facts.uid != 0 && facts.root_daemon.is_some() { check.excused("not for the node's daemon") } else { check }
 }
 
 fn ptrace(facts: &Facts) -> Check {
@@ -28,7 +52,10 @@ fn ptrace(facts: &Facts) -> Check {
         1 | 2 if facts.uid == 0 => {
             Check { remedy: Some("`sysctl kernel.yama.ptrace_scope=0`".into()), ..Check::ok(NAME, slow) }
         }
-        1 | 2 => Check::blind(NAME, blind, "run qpwatch as root, or `sysctl kernel.yama.ptrace_scope=0`"),
+        1 | 2 => {
+            let check = Check::blind(NAME, blind, "run qpwatch as root, or `sysctl kernel.yama.ptrace_scope=0`");
+            excused_by_the_daemon(check, facts)
+        }
         _ => Check::blind(NAME, blind, "lower it in /etc/sysctl.d and reboot"),
     }
 }
@@ -75,13 +102,4 @@ fn config(facts: &Facts) -> Check {
         None => Check::ok("config", "the configuration is valid"),
         Some(error) => Check::blind("config", error, "correct the file; the other checks used the defaults"),
     }
-}
-
-fn daemon(facts: &Facts) -> Check {
-    let Some(error) = &facts.daemon_error else { return Check::ok("daemon", "the daemon answers") };
-    let remedy = match facts.uid {
-        0 => "`systemctl enable --now qpwatch`; `qpwatch check` needs no daemon",
-        _ => "`qpwatch daemon &`; `qpwatch check` and `qpwatch run --watch DIR` need no daemon",
-    };
-    Check::blind("daemon", error.lines().next().unwrap_or_default(), remedy)
 }

@@ -1,4 +1,4 @@
-//! What the doctor finds out. Files that may lie on a sick mount are looked at by children, under a deadline.
+//! What the doctor finds out.
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -6,8 +6,10 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
 
+use super::child::{self, Access};
+use super::daemon::{self, RootDaemon};
+use super::slurm::Slurm;
 use crate::config::Config;
-use crate::daemon::client;
 use crate::node::{activity, kernel_log, proc};
 use crate::pipeline::Check;
 use crate::report::{Finding, Report, Visibility};
@@ -17,7 +19,6 @@ use crate::watch::evidence::Evidence;
 
 /// Long enough to list the processes, and too short to judge a QP.
 const LOOK: Duration = Duration::from_millis(500);
-const PATIENCE: Duration = Duration::from_secs(5);
 const MAX_PROCESSES: usize = 1 << 20;
 
 pub const MOUNT_DIR: &str = "/tmp/ucx";
@@ -30,8 +31,12 @@ pub struct Facts {
     pub accepted: Vec<Visibility>,
     /// What the search for processes could not see.
     pub blind_spots: Vec<Finding>,
-    /// Whether jobs start with the bridge loaded.
+    /// Whether jobs start under `qpwatch run`.
     pub bridged: bool,
+    /// `None` if its configuration hung.
+    pub slurm: Option<Slurm>,
+    /// Whether Slurm's prolog starts `ucx_vfs` for each job, and makes its directories.
+    pub prolog_starts_vfs: bool,
     /// The processes that publish nothing although UCX's FUSE thread runs in them.
     pub willing: Vec<Pid>,
     /// The users for whom `ucx_vfs` runs.
@@ -44,21 +49,18 @@ pub struct Facts {
     pub socket_pattern: Option<String>,
     /// Reason and remedy.
     pub perf_refusal: Option<(String, &'static str)>,
+    pub perf_paranoia: u32,
     pub ptrace_scope: u32,
     pub kernel_log_error: Option<String>,
     pub daemon_error: Option<String>,
-}
-
-#[derive(Clone, Copy)]
-pub struct Access {
-    pub owner: u32,
-    pub mode: u32,
+    pub root_daemon: Option<RootDaemon>,
+    /// Of the files that the configuration names.
+    pub(super) file_checks: Vec<super::Check>,
 }
 
 impl Facts {
     pub async fn gather(config: &Config, socket: Option<PathBuf>) -> anyhow::Result<Self> {
-        let request = serde_json::json!({"op": "dump"});
-        let daemon = tokio::task::spawn_blocking(move || client::ask::<Report>(socket.as_deref(), &request, PATIENCE));
+        let daemon = tokio::task::spawn_blocking(move || daemon::find(socket));
         let (mut check, blind_spots) = (Check::start(config, LOOK, None)?, Rc::new(Cell::new(Vec::new())));
         let searched = blind_spots.clone();
         check.tap(move |_, evidence| {
@@ -66,9 +68,14 @@ impl Facts {
                 searched.set(found.clone());
             }
         });
-        let (report, programs) = tokio::join!(check.run(false, |_, _| {}), programs());
+        let tools = config.tools();
+        let programs = child::programs(&tools, &["ucx_vfs", "ucx_info", "fusermount3"]);
+        let (report, programs, slurm) = tokio::join!(check.run(false, |_, _| {}), programs, Slurm::read(config));
+        let (root_daemon, daemon_error) = match daemon.await? {
+            Ok(daemon) => (daemon, None),
+            Err(error) => (None, Some(format!("{error:#}"))),
+        };
         let silent = report.processes.iter().filter(|process| process.visibility == Visibility::NoVfs);
-        let scope = proc::read("/proc/sys/kernel/yama/ptrace_scope").ok();
         let mut facts = Self {
             uid: own_uid(),
             accepted: config.watch.accept.clone(),
@@ -79,15 +86,20 @@ impl Facts {
             programs,
             socket_pattern: std::env::var("UCX_VFS_SOCK_PATH").ok(),
             perf_refusal: activity::try_perf().err(),
-            ptrace_scope: scope.and_then(|scope| scope.trim().parse().ok()).unwrap_or_default(),
+            perf_paranoia: kernel_setting("perf_event_paranoid"),
+            ptrace_scope: kernel_setting("yama/ptrace_scope"),
             kernel_log_error: kernel_log::open().err().map(|error| error.to_string()),
-            daemon_error: daemon.await?.err().map(|error| format!("{error:#}")),
+            daemon_error,
+            root_daemon,
+            file_checks: daemon::file_checks(config, root_daemon).await,
+            prolog_starts_vfs: config.hook.start_vfs && slurm.as_ref().is_some_and(|slurm| slurm.prolog_calls_hook),
+            slurm,
             report,
             ..Self::default()
         };
         let mut wanted: Vec<PathBuf> = vec!["/dev/fuse".into(), MOUNT_DIR.into()];
         wanted.extend(facts.users().into_iter().map(|uid| facts.socket_home(uid)));
-        facts.files = access(&wanted).await;
+        facts.files = child::access(&wanted).await;
         Ok(facts)
     }
 
@@ -117,6 +129,11 @@ impl Facts {
     }
 }
 
+/// 0 for one that is negative, or that this kernel lacks.
+fn kernel_setting(name: &str) -> u32 {
+    proc::read(format!("/proc/sys/kernel/{name}")).ok().and_then(|value| value.trim().parse().ok()).unwrap_or_default()
+}
+
 fn has_fuse_thread(pid: Pid) -> bool {
     let threads = proc::numbered(format!("/proc/{pid}/task"), 1024).unwrap_or_default();
     threads.into_iter().any(|tid| proc::Task { pid, tid }.read("comm").is_ok_and(|name| name == "fuse\n"))
@@ -129,28 +146,4 @@ fn served_users() -> BTreeSet<u32> {
         proc::number(&status, "Uid:")?.try_into().ok()
     };
     proc::numbered("/proc".into(), MAX_PROCESSES).unwrap_or_default().into_iter().filter_map(owner).collect()
-}
-
-async fn programs() -> Option<Vec<PathBuf>> {
-    let names = ["ucx_vfs", "ucx_info", "fusermount3"].map(PathBuf::from);
-    Some(shell(r#"for name; do command -v "$name"; done"#, &names).await?.lines().map(PathBuf::from).collect())
-}
-
-async fn access(paths: &[PathBuf]) -> Option<BTreeMap<PathBuf, Access>> {
-    let lines = shell(r#"PATH=/usr/bin:/bin:$PATH; exec stat -L -c '%u %a %n' -- "$@""#, paths).await?;
-    let entry = |line: &str| {
-        let mut words = line.splitn(3, ' ');
-        let access = Access { owner: words.next()?.parse().ok()?, mode: u32::from_str_radix(words.next()?, 8).ok()? };
-        Some((words.next()?.into(), access))
-    };
-    Some(lines.lines().filter_map(entry).collect())
-}
-
-/// What the script printed, unless it ran out of time.
-async fn shell(script: &str, arguments: &[PathBuf]) -> Option<String> {
-    let mut command = tokio::process::Command::new("/bin/sh");
-    let output =
-        crate::sys::command::run(command.args(["-c", script, "sh"]).args(arguments), b"", PATIENCE, 1 << 20).await;
-    let output = output.ok().filter(|output| output.status.is_some())?;
-    Some(String::from_utf8_lossy(&output.stdout).into_owned())
 }

@@ -1,9 +1,13 @@
 //! Whether this node can be watched, and what must change if not.
 
+mod child;
+mod daemon;
 mod evidence;
 mod facts;
 mod processes;
 mod publishing;
+mod rollout;
+mod slurm;
 #[cfg(test)]
 mod tests;
 
@@ -20,7 +24,7 @@ pub struct Diagnosis {
     checks: Vec<Check>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 struct Check {
     name: &'static str,
     status: Status,
@@ -38,6 +42,11 @@ impl Check {
         Self { name, status: Status::Unknown, detail: detail.into(), remedy: Some(remedy.into()) }
     }
 
+    /// Jobs would suffer from how qpwatch is set up.
+    fn harmful(name: &'static str, detail: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self { status: Status::Warning, ..Self::blind(name, detail, remedy) }
+    }
+
     /// Still worth telling, but no reason to fail.
     fn excused(self, excuse: &str) -> Self {
         match self.status {
@@ -49,8 +58,17 @@ impl Check {
 
 impl Diagnosis {
     pub fn of(facts: &Facts) -> Self {
-        let checks: Vec<_> =
-            [processes::checks, publishing::checks, evidence::checks].iter().flat_map(|checks| checks(facts)).collect();
+        let publishing = publishing::checks(facts);
+        let mut checks = processes::checks(facts);
+        // One cause gives one line, and processes that publish nothing are only its effect.
+        if publishing.iter().any(|check| check.status == Status::Unknown && check.name != "files") {
+            checks.retain(|check| check.name != "no-vfs");
+        }
+        checks.extend(publishing);
+        checks.extend(facts.slurm.iter().flat_map(rollout::container_checks));
+        checks.extend(evidence::checks(facts));
+        checks.extend(facts.file_checks.iter().cloned());
+        checks.extend(daemon::check(facts));
         Self { schema: SCHEMA, status: checks.iter().map(|check| check.status).max().unwrap_or_default(), checks }
     }
 
@@ -59,7 +77,7 @@ impl Diagnosis {
             self.checks.iter().filter(|check| check.status != Status::Ok).map(|check| check.name).collect();
         let verdict = match failed.len() {
             0 => "this node can be watched".into(),
-            number => format!("{} to mend: {}", count(number as u64, "thing"), failed.join(", ")),
+            number => format!("{}: {}", count(number as u64, "problem"), failed.join(", ")),
         };
         let mut text = format!("{}: {verdict}\n\n", self.status.to_string().to_uppercase());
         for check in &self.checks {

@@ -1,6 +1,6 @@
 //! The processes that run now, and what keeps any of them from being seen.
 
-use super::{Check, Facts};
+use super::{Check, Facts, rollout};
 use crate::report::text::{count, plain};
 use crate::report::{Finding, Process, Visibility};
 
@@ -23,7 +23,7 @@ pub fn checks(facts: &Facts) -> Vec<Check> {
         let Some(first) = processes.first() else { continue };
         let (trouble, remedy) = match visibility {
             Visibility::Observed => continue,
-            Visibility::NoVfs => ("UCX runs, but publishes no queues", RUN.into()),
+            Visibility::NoVfs => no_vfs(facts),
             Visibility::Unresponsive => (
                 "the VFS does not answer, as when its process is stopped or hung",
                 format!(
@@ -38,7 +38,7 @@ pub fn checks(facts: &Facts) -> Vec<Check> {
             ),
             Visibility::NoUcx => (
                 "RDMA is used without UCX, so only the kernel's QPs and the job's state are seen",
-                "nothing mends this: `qpwatch check --job ID` still tells whether the job is quiet".into(),
+                "nothing changes this: `qpwatch check --job ID` still tells whether the job is quiet".into(),
             ),
             Visibility::OptedOut => {
                 ("not read, on request", "unset QPWATCH_DISABLE, or change the exclusions in [watch]".into())
@@ -57,6 +57,24 @@ pub fn checks(facts: &Facts) -> Vec<Check> {
         |spot: &Finding| Check::blind("search", plain(&spot.text), spot.remedy.clone().unwrap_or_default());
     checks.extend(facts.blind_spots.iter().map(unsearched));
     checks
+}
+
+/// The trouble and the remedy, for when no other check explains it.
+fn no_vfs(facts: &Facts) -> (&'static str, String) {
+    if facts.slurm.as_ref().and_then(rollout::check).is_some() {
+        let trouble = "UCX runs without the bridge: outside Slurm, in a container, or linked statically";
+        return (trouble, RUN.into());
+    }
+    let trouble = match facts.willing.is_empty() {
+        true => "UCX publishes no queues: it was built without FUSE, or has its VFS turned off",
+        false => "UCX runs, but publishes no queues",
+    };
+    (trouble, remedy(facts))
+}
+
+/// How to make any UCX publish.
+pub fn remedy(facts: &Facts) -> String {
+    if facts.uid == 0 { format!("{}; or {RUN}", rollout::TURN_ON) } else { RUN.into() }
 }
 
 /// "lmp (41), lmp (42), lmp (43) and 5 more".

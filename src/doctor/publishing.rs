@@ -1,58 +1,66 @@
-//! What UCX needs to publish its queues by itself: its FUSE module, FUSE, `ucx_vfs` and two directories.
+//! Whether UCX publishes its queues in the way that the site chose: through the bridge, or by itself, which takes its
+//! FUSE module, FUSE, `ucx_vfs` and two directories.
 
 use std::path::Path;
 
 use super::facts::MOUNT_DIR;
-use super::processes::{RUN, names};
-use super::{Check, Facts};
-use crate::report::{Process, Status, Visibility};
+use super::processes::{RUN, names, remedy};
+use super::{Check, Facts, rollout};
+use crate::report::{Status, Visibility};
 
 pub fn checks(facts: &Facts) -> Vec<Check> {
-    let all = &facts.report.processes;
-    let silent: Vec<_> = all.iter().filter(|process| process.visibility == Visibility::NoVfs).collect();
-    let mut checks = vec![build(facts, &silent), server(facts)];
-    if facts.files.is_some() && facts.programs.is_some() {
-        checks.extend([fuse(facts), socket_dir(facts), mount_dir(facts)]);
-    } else {
-        let detail = format!("{MOUNT_DIR}, a directory to watch or one on PATH does not answer");
-        checks.push(Check::blind("files", detail, "find the hung file system in `findmnt`, and `umount -l` it"));
-    }
-    let excuse = match silent.is_empty() {
-        _ if facts.accepted.contains(&Visibility::NoVfs) => "no-vfs is accepted in [watch]",
-        _ if facts.bridged => "not needed under `qpwatch run`",
-        true if all.iter().any(|process| process.visibility == Visibility::Observed) => {
-            "not needed by the jobs here now"
-        }
-        _ => return checks,
+    let Some(slurm) = facts.slurm.as_ref().filter(|_| facts.files.is_some() && facts.programs.is_some()) else {
+        let detail = format!("{MOUNT_DIR}, Slurm's configuration or a directory on PATH does not answer");
+        return vec![Check::blind("files", detail, "find the hung file system in `findmnt`, and `umount -l` it")];
     };
-    let excused = |check: Check| if check.name == "files" { check } else { check.excused(excuse) };
-    checks.into_iter().map(excused).collect()
+    if let Some(check) = rollout::check(slurm) {
+        return vec![check];
+    }
+    if facts.bridged {
+        return vec![Check::ok(rollout::NAME, "jobs start under `qpwatch run`, which needs nothing of the node")];
+    }
+    let count = |visibility| facts.report.processes.iter().filter(|process| process.visibility == visibility).count();
+    if count(Visibility::NoVfs) > 0 && facts.willing.is_empty() {
+        // Their UCX has no FUSE module, as `no-vfs` says, so no ucx_vfs would help them.
+        return Vec::new();
+    }
+    let build = build(facts);
+    let checks = match build.status {
+        Status::Ok if facts.prolog_starts_vfs && facts.willing.is_empty() && facts.program("ucx_vfs").is_some() => {
+            vec![build, Check::ok("ucx-vfs", "Slurm's prolog starts ucx_vfs for each job"), fuse(facts)]
+        }
+        Status::Ok => vec![build, server(facts), fuse(facts), socket_dir(facts), mount_dir(facts)],
+        _ => vec![build],
+    };
+    let excuse = if facts.accepted.contains(&Visibility::NoVfs) {
+        "no-vfs is accepted in [watch]"
+    } else if count(Visibility::NoVfs) == 0 && count(Visibility::Observed) > 0 {
+        "not needed by the jobs here now"
+    } else {
+        return checks;
+    };
+    checks.into_iter().map(|check| check.excused(excuse)).collect()
 }
 
 /// A running process shows whether its own UCX has the module; otherwise the one on the path must stand for it.
-fn build(facts: &Facts, silent: &[&Process]) -> Check {
+fn build(facts: &Facts) -> Check {
     const NAME: &str = "ucx";
-    let remedy = format!("{RUN}; or use a UCX built with --with-fuse3, such as HPC-X's");
-    let (willing, unable): (Vec<_>, Vec<_>) = silent.iter().partition(|process| facts.willing.contains(&process.pid));
-    if !unable.is_empty() {
-        let detail = format!("the UCX in {} was built without FUSE, or has its VFS turned off", names(&unable));
-        return Check::blind(NAME, detail, remedy);
-    }
+    let willing: Vec<_> =
+        facts.report.processes.iter().filter(|process| facts.willing.contains(&process.pid)).collect();
     if !willing.is_empty() {
         return Check::ok(NAME, format!("the UCX in {} has FUSE, and waits for ucx_vfs", names(&willing)));
     }
-    match (facts.program("ucx_vfs"), facts.program("ucx_info")) {
-        (Some(server), _) => Check::ok(NAME, format!("built with FUSE: it has {}", server.display())),
-        _ if !facts.served.is_empty() => Check::ok(NAME, "a build with FUSE is in use"),
-        (None, Some(info)) => Check::blind(
-            NAME,
-            format!("the UCX of {} was built without FUSE: it has no ucx_vfs", info.display()),
-            remedy,
-        ),
-        (None, None) => {
-            Check::blind(NAME, "no UCX is on PATH, and most builds have no FUSE and publish nothing", remedy)
-        }
-    }
+    let reason = match (facts.program("ucx_vfs"), facts.program("ucx_info")) {
+        (Some(server), _) => return Check::ok(NAME, format!("built with FUSE: it has {}", server.display())),
+        _ if !facts.served.is_empty() => return Check::ok(NAME, "a build with FUSE is in use"),
+        (None, Some(info)) => format!("the UCX of {} was built without FUSE", info.display()),
+        (None, None) => "no UCX with FUSE is on PATH".into(),
+    };
+    Check::blind(
+        NAME,
+        format!("jobs would publish no queues: nothing preloads the bridge, and {reason}"),
+        remedy(facts),
+    )
 }
 
 fn server(facts: &Facts) -> Check {
@@ -61,13 +69,14 @@ fn server(facts: &Facts) -> Check {
     match unserved.first() {
         // Root asks on behalf of the users, and seldom runs jobs itself.
         Some(0) if facts.willing.is_empty() && !facts.served.is_empty() => {}
+        Some(0) if facts.willing.is_empty() => {
+            let remedy = format!("`systemctl enable --now ucx-vfs@USER` for each user; or {}", rollout::TURN_ON);
+            return Check::blind(NAME, "ucx_vfs runs for no user, and no prolog starts it", remedy);
+        }
         Some(uid) => {
             let start =
                 if *uid == facts.uid { "ucx_vfs start".into() } else { format!("systemctl start ucx-vfs@{uid}") };
-            let remedy = match facts.program("ucx_vfs") {
-                None if facts.willing.is_empty() => RUN.into(),
-                _ => format!("`{start}` before the job starts; or {RUN}"),
-            };
+            let remedy = format!("`{start}` before the job starts; or {RUN}");
             return Check::blind(NAME, format!("ucx_vfs is not running for uid {}", list(&unserved)), remedy);
         }
         None if !facts.willing.is_empty() => {
@@ -89,7 +98,8 @@ fn list<'a>(uids: impl IntoIterator<Item = &'a u32>) -> String {
 fn fuse(facts: &Facts) -> Check {
     let (detail, remedy) = match facts.file("/dev/fuse") {
         None => ("there is no /dev/fuse", "`modprobe fuse` as root, or pass /dev/fuse into the container"),
-        Some(device) if device.mode & 0o006 != 0o006 && facts.users().iter().any(|uid| *uid != device.owner) => {
+        // Root asks on behalf of the users.
+        Some(device) if device.mode & 0o006 != 0o006 && (facts.uid == 0 || facts.uid != device.owner) => {
             ("/dev/fuse is closed to users", "`chmod 666 /dev/fuse` as root")
         }
         Some(_) if facts.program("fusermount3").is_none() => {
@@ -102,9 +112,8 @@ fn fuse(facts: &Facts) -> Check {
 
 fn socket_dir(facts: &Facts) -> Check {
     const NAME: &str = "socket-dir";
-    let Some((uid, home)) =
-        facts.users().into_iter().map(|uid| (uid, facts.socket_home(uid))).find(|(_, home)| facts.lacks(home))
-    else {
+    let users = facts.users().into_iter().filter(|uid| *uid != 0 || !facts.willing.is_empty());
+    let Some((uid, home)) = users.map(|uid| (uid, facts.socket_home(uid))).find(|(_, home)| facts.lacks(home)) else {
         return Check::ok(NAME, "ucx_vfs has a place for its socket");
     };
     let check = Check::blind(

@@ -12,7 +12,7 @@ use crate::activity::rank::{Rank, program, without_perf};
 use crate::activity::scene::Scene;
 use crate::support::node::{Node, USERS, for_all_users, isolated};
 use crate::support::ucx::Ucx;
-use crate::support::{QPWATCH, Running, json, qpwatch, wait_for};
+use crate::support::{QPWATCH, Running, json, qpwatch, scratch, wait_for};
 
 /// The exit code, and the checks by name.
 fn doctor(command: &mut Command) -> (i32, Value) {
@@ -20,6 +20,14 @@ fn doctor(command: &mut Command) -> (i32, Value) {
     assert_eq!(diagnosis["schema"], 1);
     let checks = diagnosis["checks"].as_array().unwrap().iter();
     (code, checks.map(|check| (check["name"].as_str().unwrap().to_owned(), check.clone())).collect())
+}
+
+/// The names of the checks that fail, sorted.
+fn failed(checks: &Value) -> Vec<&str> {
+    let failed = checks.as_object().unwrap().iter().filter(|(_, check)| check["status"] != "ok");
+    let mut names: Vec<_> = failed.map(|(name, _)| name.as_str()).collect();
+    names.sort();
+    names
 }
 
 #[track_caller]
@@ -50,6 +58,7 @@ fn as_user(program: impl Into<PathBuf>) -> Command {
 }
 
 #[test]
+#[ignore = "needs root and UCX"]
 fn a_ucx_without_fuse_leads_to_run_and_run_mends_it() {
     isolated(|| {
         let qpwatch = fresh_node();
@@ -57,7 +66,8 @@ fn a_ucx_without_fuse_leads_to_run_and_run_mends_it() {
         let (code, checks) = doctor(as_user(&qpwatch).arg("doctor"));
         assert_eq!(code, 3);
         assert_fails(&checks["no-vfs"], &format!("rank ({})", bare.pid()), "qpwatch run");
-        assert_fails(&checks["ucx"], "built without FUSE", "qpwatch run");
+        assert_fails(&checks["no-vfs"], "built without FUSE", "qpwatch run");
+        assert_eq!(failed(&checks), ["daemon", "no-vfs"]);
         assert_fails(&checks["daemon"], "no daemon answers", "qpwatch daemon");
         drop(bare);
 
@@ -72,6 +82,7 @@ fn a_ucx_without_fuse_leads_to_run_and_run_mends_it() {
 }
 
 #[test]
+#[ignore = "needs root, FUSE and UCX"]
 fn a_ucx_with_fuse_is_told_what_it_lacks_until_it_is_observed() {
     isolated(|| {
         let qpwatch = fresh_node();
@@ -104,15 +115,12 @@ fn a_ucx_with_fuse_is_told_what_it_lacks_until_it_is_observed() {
         });
         drop(early);
         let _late = start();
-        wait_for("the rank to be observed", || {
-            let checks = examine();
-            let failed = checks.as_object().unwrap().iter().filter(|(_, check)| check["status"] != "ok");
-            failed.map(|(name, _)| name).eq(["daemon"]).then_some(())
-        });
+        wait_for("the rank to be observed", || (failed(&examine()) == ["daemon"]).then_some(()));
     });
 }
 
 #[test]
+#[ignore = "needs root and FUSE"]
 fn a_stopped_and_a_wedged_process_are_named_and_do_not_hang_it() {
     isolated(|| {
         let node = Node::with("idle --ranks 3").user(USERS[0]).start();
@@ -127,6 +135,7 @@ fn a_stopped_and_a_wedged_process_are_named_and_do_not_hang_it() {
 }
 
 #[test]
+#[ignore = "needs UCX"]
 fn forbidden_perf_a_bad_config_a_wrong_path_and_a_dead_port_are_all_told_at_once() {
     let scene = Scene::idle(Rank::doing("sleep"));
     scene.set_port("state", "1: DOWN");
@@ -140,4 +149,64 @@ fn forbidden_perf_a_bad_config_a_wrong_path_and_a_dead_port_are_all_told_at_once
     assert_fails(&checks["config"], "is not a port", "correct the file");
     assert_fails(&checks["search"], "cannot list /no/such/dir", "<pid> trees");
     assert_eq!((code, &checks["ports"]["status"]), (1, &json!("warning")), "{checks}");
+}
+
+#[test]
+fn a_missing_summary_dir_and_an_action_that_cannot_run_fail_until_they_are_there() {
+    let dir = scratch();
+    let [config, summaries, action] = ["qpwatch.toml", "summaries", "tell"].map(|name| dir.path().join(name));
+    let actions =
+        [action.to_str().unwrap(), "cat"].map(|it| format!("[[action]]\non = ['stuck']\ncommand = ['{it}']\n"));
+    fs::write(&config, format!("hook.summary_dir = {summaries:?}\n{}", actions.concat())).unwrap();
+    fs::write(&action, "#!/bin/sh\n").unwrap();
+    let examine = || doctor(qpwatch().args(["doctor", "--config"]).arg(&config).arg("-p").arg(dir.path())).1;
+
+    let checks = examine();
+    assert_fails(&checks["summary-dir"], "summaries is missing", "make the directory");
+    assert_fails(&checks["actions"], "/tell cannot be run", "executable");
+
+    fs::create_dir(&summaries).unwrap();
+    fs::set_permissions(&action, Permissions::from_mode(0o755)).unwrap();
+    let checks = examine();
+    assert_eq!([&checks["summary-dir"]["status"], &checks["actions"]["status"]], ["ok", "ok"], "{checks}");
+}
+
+#[test]
+fn slurms_files_are_followed_through_includes_and_a_line_that_slurm_cannot_use_is_named() {
+    let dir = scratch();
+    let write = |name: &str, text: &str| fs::write(dir.path().join(name), text).unwrap();
+    write("slurm.conf", "# Our cluster\n\nINCLUDE more.conf\nInclude slurm.conf\n");
+    write("more.conf", &format!("plugstackconfig = {}/stack.conf\r\n", dir.path().display()));
+    let rollout_with = |plugstack: &str| {
+        write("stack.conf", plugstack);
+        let mut command = qpwatch();
+        command.args(["doctor", "-p"]).arg(dir.path()).env("SLURM_CONF", dir.path().join("slurm.conf"));
+        doctor(&mut command).1["rollout"].clone()
+    };
+    assert_fails(&rollout_with("include /no/qpwatch/spank.conf"), "spank.conf is missing", "install");
+    assert_fails(&rollout_with("include /usr/lib/qpwatch/spank.conf\r\n"), "Windows line endings", "dos2unix");
+    assert_fails(&rollout_with("Include /usr/lib/qpwatch/spank.conf\n"), "does not understand", "include");
+    assert_eq!(rollout_with("#include /usr/lib/qpwatch/spank.conf\n"), Value::Null);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_daemon_with_fewer_rights_than_roots_shell_fails_on_a_kernel_like_debians() {
+    isolated(|| {
+        let qpwatch = fresh_node();
+        let prepare =
+            "mkdir /run/summaries && echo 3 >/run/3 && mount --bind /run/3 /proc/sys/kernel/perf_event_paranoid";
+        assert!(Command::new("sh").args(["-c", prepare]).status().unwrap().success());
+        let settings = "hook.summary_dir = '/run/summaries'\n[[action]]\non = ['stuck']\ncommand = ['cat']";
+        fs::write("/run/qpwatch.toml", settings).unwrap();
+        let sandboxed = "mount --bind -o ro /run/summaries /run/summaries &&
+            exec setpriv --bounding-set=-sys_admin,-sys_ptrace /run/bin/qpwatch daemon --state-dir /run/state";
+        let _daemon = Running::start(Command::new("unshare").args(["-m", "sh", "-c", sandboxed]));
+        wait_for("the daemon", || std::os::unix::net::UnixStream::connect("/run/qpwatch/qpwatch.sock").ok());
+
+        let checks = doctor(Command::new(&qpwatch).args(["doctor", "--config", "/run/qpwatch.toml"])).1;
+        assert_fails(&checks["perf"], "the daemon lacks CAP_SYS_ADMIN", "packaged unit");
+        assert_fails(&checks["daemon"], "lacks CAP_SYS_PTRACE", "CapabilityBoundingSet");
+        assert_fails(&checks["summary-dir"], "sandbox", "ReadWritePaths=/run/summaries");
+    });
 }

@@ -60,6 +60,10 @@ impl TryFrom<Written> for Action {
 }
 
 impl Action {
+    pub fn program(&self) -> &str {
+        &self.command.words()[0]
+    }
+
     pub(super) fn name(&self) -> &str {
         self.name.as_deref().unwrap_or_else(|| self.command.words()[0].rsplit('/').next().unwrap_or_default())
     }
