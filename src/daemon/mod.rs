@@ -38,7 +38,7 @@ pub async fn serve(source: reload::Source) -> anyhow::Result<()> {
     let (claim, listener) = socket::claim(&config.socket())?;
 
     let history = Rc::new(History::new(&config));
-    let pipeline = Pipeline::start(&config, config.host())?;
+    let pipeline = Pipeline::start(&config, config.host())?.keeping_the_port_record(&config);
     let hub = Hub::new(&pipeline, config, Journal::start(Destination::Journal)?, Some(history.clone()));
     crate::metrics::start(hub.clone())?;
     let summaries = Summaries::start(hub.clone());

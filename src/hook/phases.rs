@@ -15,7 +15,7 @@ use super::{Phase, evidence, private_tmp, stale, vfs};
 use crate::config::Config;
 use crate::daemon::{client, journal};
 use crate::job::summary::Remembered;
-use crate::node::ports::PortReader;
+use crate::node::ports::{PortReader, Setup};
 use crate::report::text;
 use crate::sys::words::JobId;
 
@@ -72,7 +72,8 @@ impl Call {
     }
 
     fn read_ports(&self) -> Snapshot {
-        Snapshot { time: Timestamp::now(), ports: PortReader::new(self.config.sysfs()).read() }
+        let setup = Setup::new(self.config.sysfs(), &self.config.state_dir(), &self.config.ports);
+        Snapshot { time: Timestamp::now(), ports: PortReader::new(setup.writing_the_record()).read() }
     }
 
     fn prolog(&self) -> anyhow::Result<Ending> {

@@ -23,6 +23,12 @@ pub struct Memory {
 
 /// The ports `now`, with what grew and went wrong since `before`.
 pub fn compare(before: &Snapshot, now: &Snapshot, settings: &Settings) -> Vec<Port> {
+    let (ports, settings) = observe(before, now, settings);
+    ports.report(Time(1), &settings).0
+}
+
+/// The ports at `Time(1)`, and the limits for the time that has really passed.
+fn observe(before: &Snapshot, now: &Snapshot, settings: &Settings) -> (Ports, Settings) {
     // The limits hold for one window. Growth beyond that many windows' worth has broken one of them.
     let windows =
         (now.time.duration_since(before.time).as_secs_f64() / settings.window.0.as_secs_f64()).ceil().max(1.0);
@@ -34,12 +40,14 @@ pub fn compare(before: &Snapshot, now: &Snapshot, settings: &Settings) -> Vec<Po
     let mut ports = Ports::default();
     ports.observe(Time(0), &before.ports.iter().filter(stayed).cloned().collect::<Vec<_>>(), &settings);
     ports.observe(Time(1), &now.ports, &settings);
-    ports.report(Time(1), &settings).0
+    (ports, settings)
 }
 
 impl Memory {
     /// The faults that are evidence against this node.
     pub fn judge(&mut self, now: &Snapshot, settings: &Settings) -> Vec<Fault> {
+        let present = now.ports.iter().filter(|port| port.absence.is_none());
+        let now = &Snapshot { time: now.time, ports: present.cloned().collect() };
         let mut before = self.baseline.clone();
         for old in before.ports.iter_mut().filter(|old| old.is_up() != Some(true)) {
             // Plugging a cable back in makes errors of its own.
@@ -56,21 +64,22 @@ impl Memory {
             }
         }
         let unheard = now.ports.iter().any(|port| port.silent);
-        let fault = |port: Port| {
+        let fault = |(port, kind): (Port, PortFault)| {
             let name = format!("{}:{}", port.device, port.port);
             let shown_down =
                 now.ports.iter().find(|it| it.name() == name).map_or(!unheard, |it| it.is_up() == Some(false));
-            match port.faults.iter().min()? {
+            match kind {
                 PortFault::Down => shown_down.then_some(Fault::Down(name)),
                 PortFault::Flapping | PortFault::Errors => {
                     let physical = |counter: &String| matches!(role(counter), Some(Role::Physical | Role::Drops));
                     let grown = port.growth.iter().filter(|(counter, growth)| **growth > 0 && physical(counter));
                     Some(Fault::Errors(name, grown.map(|(counter, growth)| format!("{counter} +{growth}")).collect()))
                 }
-                PortFault::Slow => None,
+                PortFault::Slow | PortFault::Adapter => None,
             }
         };
-        let faults: Vec<_> = compare(&before, now, settings).into_iter().filter_map(fault).collect();
+        let (ports, limits) = observe(&before, now, settings);
+        let faults: Vec<_> = ports.grounds_to_drain(Time(1), &limits).into_iter().filter_map(fault).collect();
 
         self.been_up.extend(now.ports.iter().filter(|port| port.was_up()).map(PortReading::name));
         let states =

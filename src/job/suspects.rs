@@ -146,6 +146,7 @@ fn link_fault(part: &Part) -> Option<(Weight, String)> {
             PortFault::Down => (Weight::PortDown, "is down"),
             PortFault::Flapping => (Weight::PortErrors, "flaps"),
             PortFault::Errors => (Weight::PortErrors, "has physical errors"),
+            PortFault::Adapter => (Weight::PortErrors, "is on an adapter with a fault"),
             PortFault::Slow => return None,
         };
         Some((weight, format!("port {}:{} {words}", port.device, port.port)))

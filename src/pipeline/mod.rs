@@ -15,6 +15,7 @@ use self::crew::Crew;
 use self::meter::Meter;
 use crate::config::Config;
 use crate::node::discovery::Search;
+use crate::node::ports;
 use crate::recording::recent::Recent;
 use crate::report::Event;
 use crate::units::{Pid, Span, Time};
@@ -49,6 +50,7 @@ pub struct Pipeline {
     planned: Time,
     tick: Time,
     meter: Meter,
+    keeps_port_record: bool,
 }
 
 impl Pipeline {
@@ -68,14 +70,22 @@ impl Pipeline {
         };
         Ok(Self {
             clock: Clock(Instant::now()),
-            crew: Crew::start(search(config, &rules)?)?,
+            crew: Crew::start(search(config, &rules, false)?)?,
             watch: Rc::new(RefCell::new(Watch::new(rules))),
             recent: Rc::default(),
             tap: None,
             planned: Time::default(),
             tick: Time::default(),
             meter: Meter::default(),
+            keeps_port_record: false,
         })
+    }
+
+    /// For the daemon, which keeps the record of the ports in its state directory. Others only read the node's.
+    pub fn keeping_the_port_record(mut self, config: &Config) -> Self {
+        self.keeps_port_record = true;
+        self.configure(config);
+        self
     }
 
     pub fn configure(&mut self, config: &Config) {
@@ -85,7 +95,7 @@ impl Pipeline {
         if let Some(host) = &config.daemon.host {
             rules.host.clone_from(host);
         }
-        if let Ok(search) = search(config, rules) {
+        if let Ok(search) = search(config, rules, self.keeps_port_record) {
             self.crew.search_for(search);
         }
         (self.planned, self.tick) = Default::default();
@@ -148,7 +158,13 @@ impl Pipeline {
     }
 }
 
-fn search(config: &Config, rules: &Rules) -> anyhow::Result<Search> {
+fn search(config: &Config, rules: &Rules, keeps_port_record: bool) -> anyhow::Result<Search> {
+    let ports = if keeps_port_record {
+        ports::Setup::new(config.sysfs(), &config.state_dir(), &config.ports).writing_the_record()
+    } else {
+        let state_dir = config.daemon.state_dir.clone().unwrap_or(crate::config::NODE_STATE_DIR.into());
+        ports::Setup::new(config.sysfs(), &state_dir, &config.ports)
+    };
     // Readers run in `/`.
     let absolute = |path: &std::path::Path| {
         Ok(std::path::absolute(path).with_context(|| format!("cannot make {path:?} an absolute path"))?.into())
@@ -160,6 +176,6 @@ fn search(config: &Config, rules: &Rules) -> anyhow::Result<Search> {
         exclude_users: rules.watch.exclude_users.clone(),
         exclude_commands: rules.watch.exclude_commands.clone(),
         period: interval.clamp(Duration::from_millis(200), Duration::from_secs(1)),
-        kernel_log: rules.check.is_none(),
+        ports,
     })
 }

@@ -1,15 +1,14 @@
 //! The privileged reader: searches the node, and runs the core's errands outside the VFS.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
 use super::protocol::{Reply, Request};
 use super::wire::{Outbox, Wire};
 use crate::node::discovery::{Discovery, Search};
-use crate::node::ports::PortReader;
-use crate::node::{activity, kernel_log, netlink};
+use crate::node::ports::PortService;
+use crate::node::{activity, netlink};
 use crate::sys::pool::{PATIENCE, Pool, lock};
 use crate::sys::thread_cpu_time;
 use crate::watch::evidence::{Evidence, ProcId};
@@ -29,37 +28,28 @@ pub fn serve(mut wire: Wire) -> anyhow::Result<()> {
         let (outbox, searching, searches) = (wire.outbox.clone(), searching.clone(), searches.clone());
         move || search(&news, &searches, &searching, &outbox)
     })?;
-    let mut ports: Option<(PathBuf, Arc<Mutex<PortReader>>)> = None;
+    let ports = PortService::new({
+        let outbox = wire.outbox.clone();
+        move |evidence| tell(&outbox, evidence, Duration::ZERO)
+    });
     let (awaited, mut timeout) = (Awaited::default(), None);
     loop {
         for request in wire.receive(timeout)? {
             let outbox = wire.outbox.clone();
             match request {
                 Request::Search(search) => {
-                    let sysfs = PathBuf::from(&search.sysfs);
-                    if ports.is_none() && search.kernel_log {
-                        let sysfs = sysfs.clone();
-                        // Only root may read the log, and `doctor` says so.
-                        spawn(move || {
-                            _ = kernel_log::follow(&sysfs, |fault| {
-                                tell(&outbox, Evidence::AdapterFault(fault), Duration::ZERO)
-                            })
-                        })?;
-                    }
-                    if ports.as_ref().is_none_or(|ports| ports.0 != sysfs) {
-                        ports = Some((sysfs.clone(), Arc::new(Mutex::new(PortReader::new(&sysfs)))));
-                    }
+                    ports.configure(search.ports.clone());
                     searches.send(Some(search))?;
                 }
                 Request::Order(order) => {
-                    let (ports, awaited) = (ports.as_ref().map(|ports| ports.1.clone()), awaited.clone());
+                    let (ports, awaited) = (ports.clone(), awaited.clone());
                     let looked_at = if let Order::Activity(id, _) = order { Some(id) } else { None };
                     if looked_at.is_some_and(|id| !awaited.begin(id)) {
                         continue;
                     }
                     pool.submit(move || {
                         let begun = thread_cpu_time();
-                        let evidence = carry_out(order, ports);
+                        let evidence = carry_out(order, &ports);
                         looked_at.inspect(|id| awaited.end(*id));
                         if let Some(evidence) = evidence {
                             tell(&outbox, evidence, thread_cpu_time().saturating_sub(begun));
@@ -112,10 +102,13 @@ fn tell(outbox: &Outbox, evidence: Evidence, cpu: Duration) {
     outbox.send(&Reply::Evidence(evidence, Cost { files: cpu, ..Cost::default() }));
 }
 
-fn carry_out(order: Order, ports: Option<Arc<Mutex<PortReader>>>) -> Option<Evidence> {
+fn carry_out(order: Order, ports: &PortService) -> Option<Evidence> {
     Some(match order {
         Order::Activity(id, pid) => Evidence::Activity(id, activity::observe(pid)),
-        Order::Ports => Evidence::Ports(lock(&*ports?).read()),
+        Order::Ports => {
+            ports.read();
+            return None;
+        }
         Order::DeviceQps(device) => match netlink::device_qps(&device) {
             Ok(qps) => Evidence::DeviceQps(device, qps),
             Err(_) => Evidence::KernelSilent(device),

@@ -8,15 +8,17 @@ use serde::{Deserialize, Serialize};
 use super::words::words;
 
 words! {
-    /// What is wrong with a port, worst first.
+    /// What is wrong with a port.
     PortFault, "kebab-case" {
-        /// Down, although it has been up or is required.
+        /// Down, and no spare: it has been up, is required, has a link, or the node has no other.
         Down,
         Flapping,
-        /// Physical errors grew past the limit.
+        /// Physical errors grew past the limit, or their counter is at its maximum.
         Errors,
-        /// Slower than it was.
+        /// Slower than it was or should be.
         Slow,
+        /// Its adapter has failed, or cannot be opened.
+        Adapter,
     }
 }
 

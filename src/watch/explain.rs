@@ -21,7 +21,9 @@ impl Watch {
         let port = iface
             .device
             .as_ref()
-            .map(|device| self.context.ports.testimony(device, kernel.and_then(|qp| qp.port), since))
+            .map(|device| {
+                self.context.ports.testimony_for(&process.facts.devices, device, kernel.and_then(|qp| qp.port), since)
+            })
             .unwrap_or_default();
         let trail = stall.map_or_else(
             || Vec::from_iter(queue.last.map(|last| (queue.seen, queue.method, last))),

@@ -77,7 +77,11 @@ impl Process {
             self.ifaces.iter().filter(advances).partition(|other| other.worker() == iface.worker());
         Witness {
             key,
-            port: iface.device.as_ref().map(|device| context.ports.testimony(device, port, since)).unwrap_or_default(),
+            port: iface
+                .device
+                .as_ref()
+                .map(|device| context.ports.testimony_for(&self.facts.devices, device, port, since))
+                .unwrap_or_default(),
             own_worker_advances: own
                 .iter()
                 .any(|own| own.advanced >= self.answered || !self.was_seen_not_polling(own.advanced)),

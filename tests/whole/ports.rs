@@ -76,7 +76,7 @@ fn errors_and_a_lower_rate_are_events_and_a_warning() {
 #[test]
 fn old_totals_odd_counters_and_a_port_without_a_cable_are_no_fault_unless_it_is_required() {
     let scene = Scene::idle(Rank::doing("sleep"));
-    scene.set_port("counters/symbol_error", 65535);
+    scene.set_port("counters/symbol_error", 60000);
     scene.set_port("counters/port_rcv_errors", "N/A (no PMA)");
     scene.set_port("../2/state", "1: DOWN");
     let (code, report) = scene.check();

@@ -39,7 +39,7 @@ pub struct Search {
     pub exclude_users: Vec<String>,
     pub exclude_commands: Vec<String>,
     pub period: Duration,
-    pub kernel_log: bool,
+    pub ports: super::ports::Setup,
 }
 
 impl Search {

@@ -1,13 +1,13 @@
 //! One port's files. Most reads are a firmware command, and one that fails can write to the kernel log.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fs::File;
-use std::io::{ErrorKind, Read};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use super::text;
 use crate::watch::ports::counters::{self, DRIVER, ETHERNET, STANDARD};
-use crate::watch::readings::PortReading;
+use crate::watch::readings::{Bond, PortReading};
 
 /// How often to look for new counter files, and to read the counters of a port that stays down.
 const SELDOM: Duration = Duration::from_secs(60);
@@ -20,6 +20,8 @@ pub struct Port {
     device_dir: PathBuf,
     dir: PathBuf,
     counter_files: Vec<(&'static str, PathBuf)>,
+    /// The network interface of a RoCE port.
+    interface: Option<String>,
     listed: Option<Instant>,
     failures: HashMap<PathBuf, Failure>,
     last: PortReading,
@@ -40,20 +42,25 @@ struct Pass<'a> {
 }
 
 impl Port {
-    pub fn new(sysfs: &Path, device: &str, port: u32) -> Self {
-        let device_dir = sysfs.join("class/infiniband").join(device);
+    /// `blank` names the port.
+    pub fn new(sysfs: &Path, blank: PortReading) -> Self {
+        let device_dir = sysfs.join("class/infiniband").join(&blank.device);
         Self {
             sysfs: sysfs.to_owned(),
-            dir: device_dir.join(format!("ports/{port}")),
+            dir: device_dir.join(format!("ports/{}", blank.port)),
             device_dir,
             counter_files: Vec::new(),
+            interface: None,
             listed: None,
             failures: HashMap::new(),
-            last: PortReading { device: device.to_owned(), port, ..PortReading::default() },
+            last: blank,
         }
     }
 
     pub fn read(&mut self, now: Instant) -> PortReading {
+        if self.last.ignored {
+            return self.last.clone();
+        }
         let mut pass = Pass { failures: &mut self.failures, now, problems: BTreeMap::new() };
         let state = pass.value(&self.dir.join("state"), state_word);
         // Nothing else is worth a rest of a day at the price of missing a link that drops.
@@ -71,17 +78,23 @@ impl Port {
         }
         let last = &mut self.last;
         last.state = state;
+        // Virtual functions show a width of 0 and an unknown speed, and software devices have neither file.
+        let pci = |file| text(&self.device_dir.join("device").join(file)).ok();
+        let width = |file| pci(file)?.parse().ok().filter(|lanes| (1..=32).contains(lanes));
+        let speed = |file| leading_number(&pci(file)?);
         if due {
             last.link_layer = pass.value(&self.dir.join("link_layer"), |text| Some(text.to_owned()));
-            self.counter_files = counter_files(&self.sysfs, &self.device_dir, last);
+            let is_roce = last.link_layer.as_deref() == Some("Ethernet");
+            self.interface = is_roce.then(|| text(&self.dir.join("gid_attrs/ndevs/0")).ok()).flatten();
+            self.counter_files = counter_files(&self.sysfs, &self.device_dir, last.port, self.interface.as_deref());
+            (last.pcie_max_width, last.pcie_max_speed_gts) = (width("max_link_width"), speed("max_link_speed"));
             self.listed = Some(now);
         }
         last.phys_state = pass.value(&self.dir.join("phys_state"), state_word);
-        last.rate_gbps = pass.value(&self.dir.join("rate"), leading_number);
-        // Virtual functions show a width of 0 and an unknown speed, and software devices have neither file.
-        let pci = |file| text(&self.device_dir.join("device").join(file)).ok();
-        last.pcie_width = pci("current_link_width").and_then(|text| text.parse().ok()).filter(|n| (1..=32).contains(n));
-        last.pcie_speed_gts = pci("current_link_speed").and_then(|text| leading_number(&text));
+        let rate = pass.value(&self.dir.join("rate"), |text| Some((leading_number(text)?, link_mode(text))));
+        (last.rate_gbps, last.link_mode) = rate.map_or((None, None), |(rate, mode)| (Some(rate), mode));
+        (last.pcie_width, last.pcie_speed_gts) = (width("current_link_width"), speed("current_link_speed"));
+        last.bond = self.interface.as_ref().and_then(|interface| bond(&self.sysfs, interface));
         last.counters = self.counter_files.iter().filter_map(|(name, path)| pass.counter(name, path)).collect();
         last.unreadable = pass.problems.iter().map(|(why, names)| format!("{}: {why}", names.join(", "))).collect();
         if self.counter_files.is_empty() {
@@ -132,19 +145,17 @@ impl Pass<'_> {
 }
 
 /// The known counters that this port has, each from the first directory that holds it.
-fn counter_files(sysfs: &Path, device_dir: &Path, port: &PortReading) -> Vec<(&'static str, PathBuf)> {
-    let dir = device_dir.join(format!("ports/{}", port.port));
+fn counter_files(sysfs: &Path, device_dir: &Path, port: u32, interface: Option<&str>) -> Vec<(&'static str, PathBuf)> {
+    let dir = device_dir.join(format!("ports/{port}"));
     let driver: Vec<_> = DRIVER.iter().map(|counter| counter.0).collect();
     let mut places = vec![
         (dir.join("counters"), STANDARD.iter().map(|counter| counter.0).collect()),
         (dir.join("hw_counters"), driver.clone()),
     ];
-    if port.port == 1 {
+    if port == 1 {
         places.push((device_dir.join("hw_counters"), driver));
     }
-    if port.link_layer.as_deref() == Some("Ethernet")
-        && let Ok(interface) = text(&dir.join("gid_attrs/ndevs/0"))
-    {
+    if let Some(interface) = interface {
         let statistics = sysfs.join("class/net").join(interface).join("statistics");
         places.push((statistics, ETHERNET.iter().map(|counter| counter.0).collect()));
     }
@@ -158,11 +169,22 @@ fn counter_files(sysfs: &Path, device_dir: &Path, port: &PortReading) -> Vec<(&'
     files.into_iter().collect()
 }
 
-/// sysfs gives a whole value in one read.
-fn text(path: &Path) -> std::io::Result<String> {
-    let mut bytes = [0; 64];
-    let length = File::open(path)?.read(&mut bytes)?;
-    Ok(String::from_utf8_lossy(&bytes[..length]).trim().to_owned())
+/// The RDMA port of a bond stays active until its last member is down.
+fn bond(sysfs: &Path, interface: &str) -> Option<Bond> {
+    let interfaces = sysfs.join("class/net");
+    let listed = text(&interfaces.join(interface).join("bonding/slaves")).ok()?;
+    let members: Vec<_> = listed.split_whitespace().collect();
+    let is_down = |member: &&&str| {
+        text(&interfaces.join(member).join("bonding_slave/mii_status")).is_ok_and(|status| status != "up")
+    };
+    let down = members.iter().filter(is_down).map(|member| member.to_string()).collect();
+    Some(Bond { name: interface.to_owned(), members: members.len() as u32, down })
+}
+
+/// `100 Gb/sec (4X EDR)` is `4X EDR`. Old kernels leave out `SDR`.
+fn link_mode(rate: &str) -> Option<String> {
+    let mode = rate.split_once('(')?.1.strip_suffix(')')?.trim();
+    Some(if mode.ends_with('X') { format!("{mode} SDR") } else { mode.to_owned() })
 }
 
 /// `4: ACTIVE` is `active`.

@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::fs::symlink;
 
+use super::port::Port;
 use super::*;
 use crate::report::Status;
 use crate::units::Time;
@@ -54,12 +55,20 @@ impl Sysfs {
     }
 
     fn port(&self) -> Port {
-        Port::new(self.0.path(), "mlx5_0", 1)
+        Port::new(self.0.path(), blank("mlx5_0"))
     }
 
     fn read(&self) -> PortReading {
         self.port().read(Instant::now())
     }
+}
+
+fn blank(device: &str) -> PortReading {
+    PortReading { device: device.into(), port: 1, ..PortReading::default() }
+}
+
+fn reader_of(sysfs: &Path) -> PortReader {
+    PortReader::new(Setup::new(sysfs, &sysfs.join("state"), &Settings::default()).writing_the_record())
 }
 
 fn names(reading: &PortReading) -> Vec<&str> {
@@ -79,8 +88,8 @@ fn a_healthy_port_gives_its_state_speeds_and_known_counters() {
         pcie_width: Some(16),
         pcie_speed_gts: Some(16.0),
         counters: counters.map(|(name, value)| (name.into(), value)).into(),
-        unreadable: Vec::new(),
-        silent: false,
+        link_mode: Some("4X HDR".into()),
+        ..PortReading::default()
     };
     let reading = Sysfs::new().read();
     assert_eq!(reading, expected);
@@ -174,7 +183,7 @@ fn a_hung_device_is_silent_delays_no_other_and_is_read_again_when_it_answers() {
     fs::remove_file(&state).unwrap();
     symlink(&pipe, &state).unwrap();
 
-    let mut reader = PortReader::new(sysfs.0.path());
+    let mut reader = reader_of(sysfs.0.path());
     let mut until = |silent: [bool; 2]| {
         let found = (0..900).any(|_| {
             std::thread::sleep(Duration::from_millis(100));
@@ -192,7 +201,7 @@ fn a_hung_device_is_silent_delays_no_other_and_is_read_again_when_it_answers() {
 
 #[test]
 fn a_node_without_rdma_has_no_ports() {
-    assert_eq!(PortReader::new(tempfile::tempdir().unwrap().path()).read(), []);
+    assert_eq!(reader_of(tempfile::tempdir().unwrap().path()).read(), []);
 }
 
 /// The ports after ten seconds in which the counters rose evenly from a run's first capture to its last.
@@ -203,7 +212,7 @@ fn replay(run: &str) -> Ports {
         for (file, text) in capture.unwrap().lines().filter_map(|line| line.split_once('\t')) {
             sysfs.set(file, text.trim_end_matches("\\n"));
         }
-        Port::new(sysfs.0.path(), "rxe0", 1).read(Instant::now())
+        Port::new(sysfs.0.path(), blank("rxe0")).read(Instant::now())
     });
     assert!(last.unreadable.is_empty(), "{last:?}");
     let mut ports = Ports::default();

@@ -80,6 +80,9 @@ pub const DRIVER: &[(&str, Role)] = &[
 /// In the `statistics` of a RoCE port's network interface, which is where Ethernet counts damaged frames.
 pub const ETHERNET: &[(&str, Role)] = &[("rx_crc_errors", Role::Physical)];
 
+/// These count only once a threshold in the hardware is passed, so a single one is a fault.
+pub const SEVERE: &[&str] = &["local_link_integrity_errors", "excessive_buffer_overrun_errors"];
+
 pub fn role(name: &str) -> Option<Role> {
     let standard = STANDARD.iter().map(|&(name, role, _)| (name, role));
     standard.chain(DRIVER.iter().chain(ETHERNET).copied()).find(|known| known.0 == name).map(|known| known.1)

@@ -1,4 +1,4 @@
-//! One port over time: the growth of its counters, and its faults.
+//! One port over time: its state, its best speed and the growth of its counters.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -6,10 +6,10 @@ use strum::EnumCount;
 
 use super::Settings;
 use super::counters::{self, Role};
+use super::peers::Peers;
 use crate::report::port::PortFault;
-use crate::report::text::count;
 use crate::units::Time;
-use crate::watch::readings::PortReading;
+use crate::watch::readings::{PortReading, Speed};
 
 /// Readings kept for testimony: two minutes of them while a QP is suspect.
 const POINTS: usize = 128;
@@ -61,25 +61,31 @@ pub struct History {
     pub points: VecDeque<Point>,
     /// The faults that events have told of.
     pub announced: Vec<PortFault>,
+    pub best: Speed,
+    /// How the node's other ports stood at the last reading.
+    pub peers: Peers,
     /// Kept apart from `last`, so that growth is not lost when a counter is unreadable for a while.
     totals: BTreeMap<String, u64>,
-    best: Speed,
     /// Drops that only the state, or only the counter, has shown so far.
     unmatched: (u64, u64),
     errors: Recent,
+    severe_errors: Recent,
     drops: Recent,
-}
-
-#[derive(Debug, Default)]
-struct Speed {
-    rate: f64,
-    width: u32,
-    pcie: f64,
 }
 
 impl History {
     /// Takes a reading, and says how often the link has dropped since the one before.
     pub fn take(&mut self, now: Time, reading: &PortReading, settings: &Settings) -> u64 {
+        if reading.absence.is_some() {
+            self.missing_since.get_or_insert(now);
+            self.last = reading.clone();
+            return 0;
+        }
+        if reading.ignored {
+            *self = Self { last: reading.clone(), ..Self::default() };
+            return 0;
+        }
+        self.last.absence = None;
         // A device that returns is down until it is seen to be up.
         if self.missing_since.take().is_some() {
             self.up = Some(false);
@@ -87,11 +93,14 @@ impl History {
         if reading.silent {
             self.silent_since.get_or_insert(now);
             (self.last.device, self.last.port) = (reading.device.clone(), reading.port);
+            self.last.logged_fault.clone_from(&reading.logged_fault);
             return 0;
         }
         self.silent_since = None;
         let before = self.points.back().copied().unwrap_or_default();
+        let severe_before = self.severe_growth();
         let point = self.grow(Point { at: now, ..before }, reading);
+        self.severe_errors.add(now, self.severe_growth() - severe_before, settings);
         if self.points.len() == POINTS {
             self.points.pop_front();
         }
@@ -109,11 +118,9 @@ impl History {
         self.unmatched = (if down || was_down { (falls - matched).min(1) } else { 0 }, (counts - matched).min(counted));
         self.drops.add(now, drops, settings);
 
-        if reading.is_up() == Some(true) {
-            self.best.rate = self.best.rate.max(reading.rate_gbps.unwrap_or_default());
-            self.best.width = self.best.width.max(reading.pcie_width.unwrap_or_default());
-            self.best.pcie = self.best.pcie.max(reading.pcie_speed_gts.unwrap_or_default());
-        }
+        // The record comes first, since an administrator can clear it.
+        self.best = reading.best.unwrap_or(self.best);
+        self.best.raise_to(reading);
         self.up = reading.is_up().or(self.up);
         self.was_up |= reading.was_up();
         self.last = reading.clone();
@@ -154,63 +161,33 @@ impl History {
         self.missing_since.is_some() || self.up == Some(false)
     }
 
-    /// Each fault, with the words that follow the port's name.
-    pub fn faults(&self, now: Time, settings: &Settings) -> Vec<(PortFault, String)> {
-        let (device, port) = (&self.last.device, self.last.port);
-        let matters = self.was_up || settings.requires(device, port);
-        if !matters || settings.ignores(device, port) {
-            return Vec::new();
-        }
-        let (drops, errors) = (self.drops.sum(now, settings), self.errors.sum(now, settings));
-        let within = settings.window;
-        [
-            (PortFault::Down, self.is_down().then(|| self.condition())),
-            (
-                PortFault::Flapping,
-                (drops > settings.max_drops).then(|| format!("flaps: {} within {within}", count(drops, "drop"))),
-            ),
-            (
-                PortFault::Errors,
-                (errors > settings.max_errors).then(|| {
-                    format!("gathered {} within {within} ({})", count(errors, "physical error"), self.error_names())
-                }),
-            ),
-            (PortFault::Slow, self.slowness(settings)),
-        ]
-        .into_iter()
-        .filter_map(|(fault, words)| Some((fault, words?)))
-        .collect()
+    fn severe_growth(&self) -> u64 {
+        let each = counters::SEVERE.iter().filter_map(|name| self.growth.get(*name));
+        each.fold(0, |sum, growth| sum.saturating_add(*growth))
+    }
+
+    /// Physical errors within the window.
+    pub fn recent_errors(&self, now: Time, settings: &Settings) -> u64 {
+        self.errors.sum(now, settings)
+    }
+
+    pub fn has_recent_severe_errors(&self, now: Time, settings: &Settings) -> bool {
+        self.severe_errors.sum(now, settings) > 0
+    }
+
+    pub fn recent_drops(&self, now: Time, settings: &Settings) -> u64 {
+        self.drops.sum(now, settings)
     }
 
     /// "is up", "is down (polling)" and so on.
     pub fn condition(&self) -> String {
         match (self.last.state.as_deref(), self.up) {
             _ if self.missing_since.is_some() => "is down: its device is gone".into(),
+            _ if self.last.ignored => "is not read, since [ports] ignore lists it".into(),
             (_, Some(true)) => "is up".into(),
             (_, None) => "is in an unknown state".into(),
             (Some(state @ ("init" | "armed")), _) => format!("is down: it waits for a subnet manager ({state})"),
             _ => self.last.phys_state.as_ref().map_or("is down".into(), |phys| format!("is down ({phys})")),
         }
-    }
-
-    fn error_names(&self) -> String {
-        let grown = self.growth.iter().filter(|(name, sum)| **sum > 0 && counters::role(name) == Some(Role::Physical));
-        grown.map(|(name, _)| name.as_str()).collect::<Vec<_>>().join(", ")
-    }
-
-    /// A port that is down shows a default rate, which means nothing.
-    fn slowness(&self, settings: &Settings) -> Option<String> {
-        let (last, best) = (&self.last, &self.best);
-        let wanted = best.rate.max(settings.min_rate_gbps.unwrap_or_default());
-        let losses = [
-            last.rate_gbps.filter(|rate| *rate < wanted).map(|rate| format!("{rate} Gb/s instead of {wanted}")),
-            (last.pcie_width.filter(|width| *width < best.width))
-                .map(|width| format!("PCIe x{width} instead of x{}", best.width)),
-            (last.pcie_speed_gts.filter(|speed| *speed < best.pcie))
-                .map(|speed| format!("PCIe {speed} GT/s instead of {}", best.pcie)),
-        ];
-        let losses: Vec<_> = losses.into_iter().flatten().collect();
-        (self.up == Some(true) && !self.is_down() && !losses.is_empty())
-            .then(|| format!("is slow: {}", losses.join(", ")))
     }
 }

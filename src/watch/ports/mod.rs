@@ -1,8 +1,11 @@
 //! The node's ports over time: what grew, what changed, and what that says about a stall.
 
 pub mod counters;
+mod faults;
 mod history;
+mod peers;
 mod settings;
+mod speed;
 mod testimony;
 #[cfg(test)]
 mod tests;
@@ -10,10 +13,12 @@ mod tests;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use self::faults::Fault;
 use self::history::History;
+use self::peers::Peers;
 pub use self::settings::Settings;
 pub use self::testimony::Testimony;
-use super::readings::PortReading;
+use super::readings::{Absence, PortReading};
 use crate::report::port::PortFault;
 use crate::report::{EventKind, Finding, Port, Status};
 use crate::units::Time;
@@ -67,18 +72,29 @@ impl Ports {
             let dropped = self.known.entry(key.clone()).or_default().take(now, reading, settings);
             drops.insert(key, dropped);
         }
+        self.known.retain(|key, port| match &port.last.absence {
+            Some(Absence::Moved) => false,
+            // The reader no longer misses it: it is back under another name, or its record was cleared.
+            Some(_) => drops.contains_key(key),
+            None => true,
+        });
+        for (_, port) in self.known.iter_mut().filter(|(key, _)| !drops.contains_key(*key)) {
+            port.missing_since.get_or_insert(now);
+        }
+        let all: Vec<_> = self.known.values().collect();
+        let peers = Peers::of_each(&all, settings);
+        self.known.values_mut().zip(peers).for_each(|(port, peers)| port.peers = peers);
+
         let mut changes = Vec::new();
         self.known.retain(|key, port| {
-            if !drops.contains_key(key) {
-                port.missing_since.get_or_insert(now);
-            }
             if self.absent.iter().any(|absent| same_port(absent, key)) {
                 port.announced.push(PortFault::Down);
             }
             let news = announce(port, now, drops.get(key).is_some_and(|drops| *drops > 0), settings);
             changes.extend(news.iter().map(|(kind, words)| Change::new(*kind, key, words)));
-            // Virtual functions come and go with containers, so a device that stays away is forgotten.
-            port.missing_since.is_none_or(|since| now - since < settings.window.0) || settings.requires(&key.0, key.1)
+            // Virtual functions come and go, so a device that stays away is forgotten unless the reader misses it.
+            let is_recent = port.missing_since.is_none_or(|since| now - since < settings.window.0);
+            is_recent || drops.contains_key(key) || settings.requires(&key.0, key.1)
         });
         let absent = self.absent(settings);
         let fresh = absent.iter().filter(|key| !self.absent.contains(key));
@@ -97,17 +113,14 @@ impl Ports {
         let (mut ports, mut findings) = (Vec::new(), Vec::new());
         for ((device, number), history) in &self.known {
             let (name, required) = (history.last.name(), settings.requires(device, *number));
-            let faults = history.faults(now, settings);
-            findings.extend(faults.iter().map(|(fault, words)| Finding {
-                status: if required && *fault == PortFault::Down { Status::Critical } else { Status::Warning },
-                blind: false,
-                text: format!("port {name} {words}"),
-                remedy: Some(remedy(*fault, &history.last, required)),
-            }));
+            let faults = faults::of(history, now, settings);
+            findings.extend(faults.iter().map(|fault| fault.finding(&name, required)));
             if !settings.ignores(device, *number) {
                 findings.extend(blind_spot(history, now, required));
+                findings.extend(odd_one_out(history).filter(|_| faults.is_empty()));
             }
-            ports.push(describe(history, required, faults.into_iter().map(|(fault, _)| fault).collect()));
+            let settled = faults.iter().filter(|fault| !fault.may_pass_after_boot);
+            ports.push(describe(history, required, settled.map(|fault| fault.kind).collect()));
         }
         for (device, port) in self.absent(settings) {
             findings.push(Finding {
@@ -129,6 +142,18 @@ impl Ports {
             });
         }
         (ports, findings)
+    }
+
+    /// The faults that are grounds to take the node out of service, by port. Every other is only a warning.
+    pub fn grounds_to_drain(&self, now: Time, settings: &Settings) -> Vec<(Port, PortFault)> {
+        let worst = |history: &History| {
+            let fault = faults::of(history, now, settings).into_iter().find(|fault| fault.drains)?;
+            let required = settings.requires(&history.last.device, history.last.port);
+            Some((describe(history, required, Vec::new()), fault.kind))
+        };
+        let absent = self.absent(settings).into_iter();
+        let absent = absent.map(|(device, port)| (Port { device, port, ..Port::default() }, PortFault::Down));
+        self.known.values().filter_map(worst).chain(absent).collect()
     }
 
     fn of<'a>(&'a self, device: &'a str) -> impl Iterator<Item = &'a History> {
@@ -162,8 +187,24 @@ impl Ports {
         Testimony::of(&ports, since)
     }
 
-    /// Packets sent and received by the device while watched, where it counts them.
+    /// The testimony for a process that holds the devices `held` open. One that has left sysfs is down only for
+    /// a process that still holds it.
+    pub fn testimony_for(&self, held: &[String], device: &str, port: Option<u32>, since: Time) -> Testimony {
+        let is_gone = self.of(device).next().is_some() && self.of(device).all(|port| port.missing_since.is_some());
+        // A descriptor whose device has gone is known only by the name of its file, such as `uverbs0`.
+        let holds_it = held.iter().any(|name| name == device || name.starts_with("uverbs"));
+        if is_gone && !holds_it {
+            let detail = format!("{device} has left sysfs, and the process does not hold it");
+            return Testimony { detail, ..Testimony::default() };
+        }
+        self.testimony(device, port, since)
+    }
+
+    /// Packets sent and received by the device while watched, where it counts them on every port.
     pub fn packets(&self, device: &str) -> Option<u64> {
+        if self.of(device).any(|port| port.last.ignored) {
+            return None;
+        }
         let each: Option<Vec<_>> = self.of(device).filter(|port| port.was_up).map(History::packets).collect();
         each?.into_iter().reduce(u64::saturating_add)
     }
@@ -175,8 +216,9 @@ fn same_port(one: &(String, u32), other: &(String, u32)) -> bool {
 
 /// Tells of each fault once, until it has cleared.
 fn announce(port: &mut History, now: Time, dropped: bool, settings: &Settings) -> Vec<(EventKind, String)> {
-    let faults = port.faults(now, settings);
-    let told = std::mem::replace(&mut port.announced, faults.iter().map(|(fault, _)| *fault).collect());
+    let mut faults = faults::of(port, now, settings);
+    faults.retain(|fault| !fault.may_pass_after_boot);
+    let told = std::mem::replace(&mut port.announced, faults.iter().map(|fault| fault.kind).collect());
     let mut news = Vec::new();
     if port.up == Some(true) && !port.is_down() && !settings.ignores(&port.last.device, port.last.port) {
         if told.contains(&PortFault::Down) {
@@ -186,32 +228,23 @@ fn announce(port: &mut History, now: Time, dropped: bool, settings: &Settings) -
             news.push((EventKind::PortUp, "is up again".into()));
         }
     }
-    let kind = |fault| match fault {
-        PortFault::Down => EventKind::PortDown,
-        PortFault::Flapping => EventKind::PortFlapping,
-        PortFault::Errors => EventKind::PortErrors,
-        PortFault::Slow => EventKind::PortSlow,
-    };
-    news.extend(
-        faults.into_iter().filter(|(fault, _)| !told.contains(fault)).map(|(fault, words)| (kind(fault), words)),
-    );
+    let fresh = faults.into_iter().filter(|fault| !told.contains(&fault.kind));
+    news.extend(fresh.filter_map(|Fault { event, words, .. }| Some((event?, words))));
     news
 }
 
-fn remedy(fault: PortFault, port: &PortReading, required: bool) -> String {
-    let look = format!("`ibstat {} {}`", port.device, port.port);
-    match fault {
-        PortFault::Down if required => format!("check the cable, the switch port and the subnet manager: {look}"),
-        PortFault::Down => format!("check the cable and the switch port ({look}), or list it in [ports] ignore"),
-        PortFault::Flapping | PortFault::Errors => format!("reseat or replace the cable: {look}"),
-        PortFault::Slow => format!("reseat the cable or the adapter: {look}, `lspci -vv`"),
-    }
+/// Nothing tells a spare port from one whose cable never worked, so this leaves the status as it is.
+fn odd_one_out(port: &History) -> Option<Finding> {
+    let alike = port.peers.alike_and_up.filter(|_| port.up == Some(false))?;
+    let text = format!("port {} is down, while the same port of {alike} like adapters is up", port.last.name());
+    let remedy = "if it should be up, check its cable and list it in [ports] required; if not, in [ports] ignore";
+    Some(Finding::new(Status::Ok, false, text, remedy))
 }
 
 fn blind_spot(port: &History, now: Time, required: bool) -> Option<Finding> {
     let name = port.last.name();
     let (status, text) = match port.silent_since {
-        _ if port.missing_since.is_some() => return None,
+        _ if port.missing_since.is_some() || port.last.ignored => return None,
         Some(since) if now - since >= SILENCE_ALLOWED || port.points.is_empty() => {
             (Status::Unknown, format!("port {name} cannot be read: its device does not answer"))
         }
@@ -228,6 +261,7 @@ fn describe(history: &History, required: bool, faults: Vec<PortFault>) -> Port {
     let mut unreadable = last.unreadable;
     let gone = history.missing_since.is_some();
     unreadable.extend(gone.then(|| "the device is gone".into()));
+    unreadable.extend(last.ignored.then(|| "not read, since [ports] ignore lists it".into()));
     unreadable.extend(history.silent_since.map(|_| "the device does not answer".into()));
     Port {
         device: last.device,

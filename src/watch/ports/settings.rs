@@ -10,7 +10,7 @@ pub struct Settings {
     /// Ports that must be up, as `mlx5_0:1`.
     #[serde(deserialize_with = "port_names")]
     pub required: Vec<String>,
-    /// Ports whose trouble raises nothing, unless they are also required.
+    /// Ports that are neither read nor judged, unless they are also required.
     #[serde(deserialize_with = "port_names")]
     pub ignore: Vec<String>,
     /// How long errors and drops count against a port.
@@ -37,12 +37,18 @@ impl Default for Settings {
 }
 
 impl Settings {
-    pub(super) fn requires(&self, device: &str, port: u32) -> bool {
+    pub fn requires(&self, device: &str, port: u32) -> bool {
         lists(&self.required, device, port)
     }
 
-    pub(super) fn ignores(&self, device: &str, port: u32) -> bool {
+    pub fn ignores(&self, device: &str, port: u32) -> bool {
         lists(&self.ignore, device, port) && !self.requires(device, port)
+    }
+
+    /// The device and number of each port that is ignored.
+    pub fn ignored(&self) -> Vec<(String, u32)> {
+        let named = self.ignore.iter().filter_map(|name| split(name));
+        named.filter(|(device, port)| self.ignores(device, *port)).map(|(device, port)| (device.into(), port)).collect()
     }
 }
 
@@ -51,9 +57,9 @@ fn lists(names: &[String], device: &str, port: u32) -> bool {
     names.iter().filter_map(|name| split(name)).any(|named| named.0.eq_ignore_ascii_case(device) && named.1 == port)
 }
 
-/// The device and the port's number.
+/// The device and the port's number. An adapter with no RDMA device goes by its PCI address: `0000:17:00.0:1`.
 pub(super) fn split(name: &str) -> Option<(&str, u32)> {
-    let (device, port) = name.split_once(':')?;
+    let (device, port) = name.rsplit_once(':')?;
     let device = Some(device.trim()).filter(|device| !device.is_empty() && !device.contains([' ', ',', '/', '*']))?;
     Some((device, port.trim().parse().ok().filter(|port| *port > 0)?))
 }
