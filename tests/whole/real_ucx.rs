@@ -1,5 +1,5 @@
 //! A real `ucx_perftest`, read through real FUSE and `ucx_vfs`. Without an RDMA device it has no
-//! QPs: the lab has those.
+//! QPs: the lab and the tests in `mlx5` have those.
 
 use std::process::Stdio;
 
@@ -27,6 +27,7 @@ fn published(user: &User) -> Running {
 }
 
 #[test]
+#[ignore = "needs root, FUSE and the UCX builds of tests/setup"]
 fn check_reads_another_users_real_tree_through_fuse() {
     isolated(|| {
         let user = private_tmp();
@@ -44,6 +45,7 @@ fn check_reads_another_users_real_tree_through_fuse() {
 }
 
 #[test]
+#[ignore = "needs root, FUSE and the UCX builds of tests/setup"]
 fn the_daemon_follows_a_real_process_as_it_starts_stops_continues_and_dies() {
     isolated(|| {
         let user = private_tmp();
@@ -67,6 +69,7 @@ fn the_daemon_follows_a_real_process_as_it_starts_stops_continues_and_dies() {
 }
 
 #[test]
+#[ignore = "needs root, FUSE and the UCX builds of tests/setup"]
 fn ucx_that_publishes_nothing_is_a_blind_spot_that_leads_to_run() {
     isolated(|| {
         let user = private_tmp();

@@ -1,1 +1,10 @@
-//! Real UCX on the software adapter.
+//! Real UCX and its mlx5 transports on the software adapter, which `docs/adapter.md` describes.
+
+mod harm;
+mod legacy;
+mod mpi;
+mod nodes;
+mod processes;
+mod stalls;
+mod support;
+mod waits;

@@ -18,8 +18,12 @@ pub fn cache() -> PathBuf {
 
 #[derive(Clone, Copy, Debug)]
 pub enum Ucx {
-    /// Debian's source, built with the FUSE module. The only one that has `ucx_vfs`.
+    /// Debian's source, built with the FUSE module and `ucx_vfs`.
     Fuse,
+    /// The same with the mlx5 transports and with assertions, which add `hw_ci`.
+    Assertions,
+    /// That again, with AddressSanitizer in the code that publishes the tree, and without the FUSE module.
+    Sanitized,
     Debian,
     Conda,
     /// The renamed libraries inside the `nixl` wheel. It has no programs.
@@ -34,6 +38,7 @@ impl Ucx {
         let name = match self {
             Self::Debian => return "/usr".into(),
             Self::Fuse => "ucx",
+            Self::Assertions | Self::Sanitized => "ucx-mlx5",
             Self::Conda => "ucx-conda",
             Self::Wheel => "ucx-wheel",
         };
@@ -47,11 +52,19 @@ impl Ucx {
         self.prefix().join("bin").join(name)
     }
 
+    /// What `LD_LIBRARY_PATH` must be for a program that was linked with Debian's UCX to use this one.
+    pub fn library_dir(self) -> PathBuf {
+        match self {
+            Self::Sanitized => self.prefix().join("asan/lib"),
+            _ => self.prefix().join("lib"),
+        }
+    }
+
     /// Its libucp, for `dlopen`.
     pub fn libucp(self) -> PathBuf {
         match self {
             Self::Debian => "libucp.so.0".into(),
-            Self::Fuse | Self::Conda => self.prefix().join("lib/libucp.so.0"),
+            Self::Fuse | Self::Assertions | Self::Sanitized | Self::Conda => self.library_dir().join("libucp.so.0"),
             Self::Wheel => {
                 let pattern = self.prefix().join("*.libs/libucp-*");
                 glob::glob(pattern.to_str().unwrap()).unwrap().next().unwrap().unwrap()

@@ -1,0 +1,122 @@
+//! Processes that free endpoints and workers while the daemon reads them.
+
+use std::collections::HashSet;
+use std::io::read_to_string;
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use super::support::adapter::with_adapter;
+use super::support::job::{Job, Transport};
+use super::support::watcher::Watcher;
+use crate::support::Running;
+use crate::support::ucx::Ucx;
+
+const TRANSPORTS: [Transport; 3] = [Transport::Rc, Transport::Dc, Transport::Ud];
+
+/// The daemon reads as much as it is willing to.
+const EAGER: &str = "cpu_budget = 100\ninterval = 0.05";
+
+/// `QPWATCH_TEST_TEARDOWNS=20000` gives the full run.
+fn teardowns() -> u64 {
+    std::env::var("QPWATCH_TEST_TEARDOWNS").map_or(2000, |number| number.parse().unwrap())
+}
+
+/// Runs `program` on each transport at once, until together they have closed enough endpoints.
+fn churn(job: &Job, program: &str) {
+    let watcher = Watcher::start(EAGER);
+    let mut processes = TRANSPORTS.map(|transport| {
+        let words = format!("UCX_TLS={} {program} {}", transport.selection(), teardowns().div_ceil(3));
+        Running::start(job.command(None, &words).stdout(Stdio::piped()))
+    });
+
+    // A queue that comes and goes between two reports is not counted.
+    let mut read: [HashSet<String>; 3] = Default::default();
+    let deadline = Instant::now() + Duration::from_secs(90) + Duration::from_millis(50 * teardowns());
+    while processes.iter_mut().any(|process| process.0.try_wait().unwrap().is_none()) {
+        assert!(Instant::now() < deadline, "a process hangs");
+        for qp in watcher.list("qps").iter().filter(|qp| !qp["pi"].is_null()) {
+            let transport = TRANSPORTS.iter().position(|transport| qp["transport"] == transport.name()).unwrap();
+            read[transport].insert(qp["id"].to_string());
+        }
+        std::thread::sleep(Duration::from_millis(50));
+    }
+
+    let mut closed = 0;
+    for (transport, process) in TRANSPORTS.iter().zip(&mut processes) {
+        let said = read_to_string(process.0.stdout.take().unwrap()).unwrap();
+        let status = process.0.wait().unwrap();
+        assert!(status.success(), "the process on {transport:?} ended with {status}: {said}");
+        let (endpoints, workers) = said.lines().last().unwrap().split_once(' ').unwrap();
+        println!("{transport:?}: closed {endpoints} endpoints and {workers} workers");
+        closed += endpoints.parse::<u64>().unwrap();
+    }
+    let [rc, dc, ud] = read.map(|queues| queues.len());
+    println!("read {rc} RC endpoints, {dc} DCIs and {ud} UD endpoints; events: {:?}", watcher.event_kinds());
+    assert!(closed >= teardowns());
+    assert!(rc > 0 && dc > 0, "the daemon must have read what was freed");
+    for alarm in ["stuck", "gone", "lost"] {
+        assert!(watcher.events(alarm).is_empty(), "{alarm} was raised");
+    }
+}
+
+#[test]
+#[ignore = "needs root and the UCX builds of tests/setup"]
+fn teardowns_under_the_daemon_crash_no_process_and_raise_no_alarm() {
+    // Freed memory is overwritten, so that a use of it has consequences.
+    with_adapter(|| churn(&overwriting_freed_memory(Job::new(Ucx::Conda, Transport::Rc)), "churn"));
+}
+
+#[test]
+#[ignore = "needs root and the UCX builds of tests/setup"]
+fn address_sanitizer_sees_no_use_of_freed_memory_through_the_bridge() {
+    with_adapter(|| {
+        let job = Job::new(Ucx::Sanitized, Transport::Rc)
+            // The sanitizer ends a process at its first report. It and UCX would both take over mmap.
+            .env(("ASAN_OPTIONS", "verify_asan_link_order=0:detect_leaks=0"))
+            .env(("UCX_MEM_EVENTS", "n"));
+        churn(&job, "churn-asan");
+    });
+}
+
+/// With this byte, a freed UD endpoint reads as open and as owed an acknowledgement.
+fn overwriting_freed_memory(job: Job) -> Job {
+    job.env(("MALLOC_PERTURB_", "166")).env(("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0"))
+}
+
+/// RC wires up over UD endpoints, and then closes them. UCX lists those again while they linger, and frees them
+/// without taking them out of its tree.
+fn outlive_lingering_ud_endpoints(job: Job) {
+    let job = job.env(("UCX_UD_LINGER_TIMEOUT", "5s"));
+    let (mut sender, mut receiver) = job.pair();
+    for _ in 0..7 {
+        sender.connect(&mut receiver);
+    }
+    let watcher = Watcher::start(EAGER);
+    sender.tell("stream");
+    watcher.wait_for_qp(sender.pid, "active");
+
+    let end = Instant::now() + Duration::from_secs(20);
+    while Instant::now() < end {
+        assert_eq!([sender.exit_status(), receiver.exit_status()], [None, None]);
+        assert_eq!(watcher.event_kinds(), [""; 0]);
+        std::thread::sleep(Duration::from_millis(500));
+    }
+    let report = watcher.report();
+    assert!(report["status"] == "ok" && report["complete"] == true, "{report}");
+}
+
+#[test]
+#[ignore = "needs root and the UCX builds of tests/setup"]
+fn a_freed_ud_endpoint_whose_memory_is_reused_is_not_stuck() {
+    with_adapter(|| outlive_lingering_ud_endpoints(overwriting_freed_memory(Job::new(Ucx::Conda, Transport::Rc))));
+}
+
+#[test]
+#[ignore = "needs root and the UCX builds of tests/setup"]
+fn a_freed_ud_endpoint_whose_memory_is_unmapped_crashes_no_process() {
+    // Whatever does not fit in a gap of the heap gets pages of its own, which `free` unmaps.
+    let own_pages = "glibc.malloc.mmap_threshold=0:glibc.malloc.top_pad=0:glibc.malloc.tcache_count=0";
+    with_adapter(|| {
+        outlive_lingering_ud_endpoints(Job::new(Ucx::Conda, Transport::Rc).env(("GLIBC_TUNABLES", own_pages)))
+    });
+}
