@@ -135,12 +135,14 @@ fn need_no_newer_glibc_than_rhel_8_has() {
     }
 }
 
-/// What srun says when it loads its plugins, with the shipped line in plugstack.conf.
-fn slurm_loading_plugins() -> String {
+/// srun loads its plugins even to print its version, and complains of one that it refuses.
+fn slurm_takes_the_plugin() {
     let script = r#"cd "$1"; printf 'ClusterName=c\nSlurmctldHost=localhost\n' >slurm.conf
         echo include /usr/lib/qpwatch/spank.conf >plugstack.conf
-        SLURM_CONF=$1/slurm.conf SLURM_DEBUG=2 srun -vv --version 2>&1"#;
-    sh(script, scratch())
+        SLURM_CONF=$1/slurm.conf LD_DEBUG=files LD_DEBUG_OUTPUT=loaded srun --version 2>&1
+        grep -q spank_qpwatch.so loaded.*"#;
+    let said = sh(script, scratch());
+    assert!(said.starts_with("slurm") && said.lines().count() == 1, "{said}");
 }
 
 #[test]
@@ -154,8 +156,7 @@ fn both_packages_hold_the_same_files_catch_a_stall_and_keep_config_and_history_t
 
         live_with(r#"dpkg --no-triggers --path-include='*' -i "$1""#, &deb, &next_deb);
         need_no_newer_glibc_than_rhel_8_has();
-        let said = slurm_loading_plugins();
-        assert!(said.contains("Loaded plugin spank_qpwatch.so"), "{said}");
+        slurm_takes_the_plugin();
         assert_eq!(run(&mut installed("run printenv LD_PRELOAD")).trim(), BRIDGE);
         assert!(sh(r#"zcat "$1""#, "/usr/share/man/man1/qpwatch-top.1.gz").contains("Example"));
         let complete =
