@@ -2,6 +2,7 @@
 
 mod cluster;
 mod cluster_cgroup;
+mod jobs;
 mod rollout;
 
 use rustix::process::Signal;
