@@ -40,7 +40,7 @@ impl Hub {
     pub(super) fn new(pipeline: &Pipeline, config: Config, journal: Journal, history: Option<Rc<History>>) -> Rc<Self> {
         Rc::new(Self {
             watch: pipeline.watch.clone(),
-            clock: pipeline.clock,
+            clock: pipeline.clock.clone(),
             recent: pipeline.recent.clone(),
             config: watch::Sender::new(Rc::new(config)),
             events: broadcast::Sender::new(BATCHES),
