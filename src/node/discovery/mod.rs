@@ -12,10 +12,8 @@ mod targets;
 mod trees;
 
 use std::ffi::OsString;
-use std::path::Path;
 use std::time::Duration;
 
-use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
 use self::census::Census;
@@ -27,7 +25,6 @@ use self::targets::Matcher;
 use crate::report::{Finding, Source};
 use crate::sys::pool::Pool;
 use crate::units::Pid;
-use crate::watch::Settings;
 use crate::watch::evidence::Facts;
 
 /// What to look for.
@@ -40,23 +37,6 @@ pub struct Search {
     pub exclude_commands: Vec<String>,
     pub period: Duration,
     pub ports: super::ports::Setup,
-}
-
-impl Search {
-    pub fn new(settings: &Settings, sysfs: &Path, period: Duration, kernel_log: bool) -> anyhow::Result<Self> {
-        // Readers run in `/`.
-        let absolute = |path: &Path| {
-            Ok(std::path::absolute(path).with_context(|| format!("cannot make {path:?} an absolute path"))?.into())
-        };
-        Ok(Self {
-            parents: settings.paths.iter().map(|path| absolute(path)).collect::<anyhow::Result<_>>()?,
-            sysfs: absolute(sysfs)?,
-            exclude_users: settings.exclude_users.clone(),
-            exclude_commands: settings.exclude_commands.clone(),
-            period,
-            kernel_log,
-        })
-    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
