@@ -37,7 +37,8 @@ pub struct Excuse {
 }
 
 impl Excuse {
-    pub fn new(reason: String) -> Self {
+    /// The node is blamed, unless the reason is a refusal.
+    pub fn new(reason: impl Into<String>) -> Self {
         /// What srun, ssh and shells say when they refuse the user, or lack the program.
         const REFUSALS: [&str; 8] = [
             "ermission denied",
@@ -49,7 +50,12 @@ impl Excuse {
             "no daemon answers",
             "Usage: qpwatch",
         ];
+        let reason = reason.into();
         Self { blames_node: !REFUSALS.iter().any(|words| reason.contains(words)), reason }
+    }
+
+    pub fn of_asking(reason: &str) -> Self {
+        Self { reason: reason.into(), blames_node: false }
     }
 }
 

@@ -46,8 +46,7 @@ impl Launch<'_> {
     pub async fn ask(&self, hosts: &[String], evidence: &mut Evidence) -> anyhow::Result<()> {
         let remote = shlex::try_join(self.words.iter().map(String::as_str))?;
         if self.launcher == Launcher::Srun {
-            let excuse =
-                Excuse { reason: "has no running part of the job for srun to enter".into(), blames_node: false };
+            let excuse = Excuse::of_asking("has no running part of the job for srun to enter");
             let running = self.records.iter().filter(|record| record.stage == Stage::Running);
             let entered: HashSet<_> = running.flat_map(Record::hosts).collect();
             let others = hosts.iter().filter(|host| !entered.contains(*host));
@@ -177,7 +176,7 @@ impl Launch<'_> {
                     evidence.reports.extend(saved.reports);
                     continue;
                 }
-                Excuse { reason: "gave an answer that cannot be read".into(), blames_node: false }
+                Excuse::of_asking("gave an answer that cannot be read")
             } else if let Some(complaint) = by_word.get(host.as_str()) {
                 Excuse::new(format!("did not answer: {complaint:.150}"))
             } else if let Some(complaint) = complaints.last().filter(|_| nobody_answered) {
@@ -186,7 +185,7 @@ impl Launch<'_> {
                 let excuse = Excuse::new(format!("did not answer: {complaint:.150}"));
                 Excuse { blames_node: excuse.blames_node && !has_given_up, ..excuse }
             } else if output.status.is_none() {
-                Excuse::new("did not answer in time".into())
+                Excuse::new("did not answer in time")
             } else {
                 continue;
             };

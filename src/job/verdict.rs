@@ -112,7 +112,7 @@ fn expected_hosts(evidence: &Evidence, scheduled: &[String]) -> Vec<String> {
 /// Neither the scheduler nor any node speaks of the job.
 fn not_found(evidence: &Evidence) -> Verdict {
     let answered: HashSet<_> = evidence.reports.iter().map(|report| report.host.as_str()).collect();
-    let silent = silent(evidence, &expected_hosts(evidence, &[]), &answered, "did not answer");
+    let silent = silent(evidence, &expected_hosts(evidence, &[]), &answered, &Excuse::new("did not answer"));
     let scene = Scene { groups: &[], held_up: false, suspended: false };
     let unsearched = evidence.reports.iter().filter_map(|report| {
         let finding = super::part::unsearched(report)?;
@@ -153,10 +153,17 @@ pub fn judge(
     let parts = parts(reports, job, hosts, settings, &mut notes);
     let outdated = if evidence.is_saved { outdated(&parts) } else { Vec::new() };
     let has_summaries = job.has_ended || parts.iter().any(|part| part.report.summary.is_some());
-    let usual_excuse = if has_summaries { "left no summary here" } else { "did not answer" };
-    let usual_excuse = evidence.usual_excuse.as_deref().unwrap_or(usual_excuse);
+    let usual_excuse = match &evidence.usual_excuse {
+        Some(reason) => Excuse::of_asking(reason),
+        // With no summary from any node, it is the epilog or a shared directory that is missing.
+        None if has_summaries && parts.is_empty() => {
+            Excuse::of_asking("left no summary here: see `[hook] summary_dir`")
+        }
+        None if has_summaries => Excuse::new("left no summary here"),
+        None => Excuse::new("did not answer"),
+    };
     let hosts = if hosts.is_empty() { &listed_hosts(&parts) } else { hosts };
-    let silent = silent(evidence, hosts, &parts.iter().map(Part::host).collect(), usual_excuse);
+    let silent = silent(evidence, hosts, &parts.iter().map(Part::host).collect(), &usual_excuse);
     let gaps = !outdated.is_empty();
     notes.extend(outdated);
     notes.extend(refusals(&silent));
@@ -306,8 +313,8 @@ fn listed_hosts(parts: &[Part]) -> Vec<String> {
 }
 
 /// The hosts that gave no report, each with the reason.
-fn silent(evidence: &Evidence, hosts: &[String], answered: &HashSet<&str>, usual: &str) -> Vec<(String, Excuse)> {
-    let excuse = |host| evidence.excuses.get(host).cloned().unwrap_or_else(|| Excuse::new(usual.into()));
+fn silent(evidence: &Evidence, hosts: &[String], answered: &HashSet<&str>, usual: &Excuse) -> Vec<(String, Excuse)> {
+    let excuse = |host| evidence.excuses.get(host).unwrap_or(usual).clone();
     hosts.iter().filter(|host| !answered.contains(host.as_str())).map(|host| (host.clone(), excuse(host))).collect()
 }
 

@@ -24,6 +24,8 @@ enum Object {
 
 /// Every report or summary in a text, and what else in it should have been one.
 pub fn scan(text: &str) -> Saved {
+    // Mail and chat programs put no-break spaces in what is pasted.
+    let text = if text.contains('\u{a0}') { &text.replace('\u{a0}', " ") } else { text };
     let lines: Vec<_> = lines::split(text).collect();
     let mut saved = Saved::default();
     let mut found = Vec::new();

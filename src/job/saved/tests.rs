@@ -36,6 +36,7 @@ fn reports_are_found_however_they_are_laid_out() {
         format!("n1: {one}\nn2: {two}\nclush: n[1-2] (2): exited with exit code 2\n"),
         format!("Mar  1 12:00:00 n1 cron[7]: {one}\nout/n2.json:{two}\n"),
         format!("{:#}", json!([one, two])),
+        format!("{one:#}\n{two:#}").replace(' ', "\u{a0}"),
         json!({"summaries": [one, two]}).to_string(),
         prefixed("> ", &format!("{one:#}\n{two:#}")).concat(),
         mixed.map(|(one, two)| one + &two).collect(),

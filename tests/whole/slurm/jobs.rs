@@ -84,6 +84,18 @@ fn a_heterogeneous_job_is_covered_where_a_component_has_lost_its_environment() {
 
 #[test]
 #[ignore = "needs root, cgroups and Slurm"]
+fn an_action_on_a_later_component_requeues_the_whole_heterogeneous_job() {
+    isolated(|| {
+        let action = format!("[[action]]\non = ['stuck']\ncommand = ['{LAB}/packaging/actions/requeue']");
+        let cluster = Cluster::start(&format!("{SHARED}\n{action}"), CGROUP);
+        let id = cluster.submit(OWNER, "-w n1 : -w n2", &format!("srun {HEALTHY} : {STUCK}"));
+        let states = || sh(0, &format!("squeue -h -t all -j {id} -O State,RestartCnt | xargs"));
+        wait_for("both components to wait again", || (states() == "PENDING 1 PENDING 1").then_some(()));
+    });
+}
+
+#[test]
+#[ignore = "needs root, cgroups and Slurm"]
 fn an_array_with_one_stuck_task_is_critical_while_it_runs_and_afterwards() {
     isolated(|| {
         let cluster = Cluster::start(SHARED, CGROUP);
