@@ -29,7 +29,7 @@ fn half_rolled_out() -> Cluster {
 
             mkdir -p image/bin image/etc image/usr/lib/qpwatch; mkdir -m 1777 image/tmp
             cp /bin/sh image/bin
-            cp --parents {LIBM} $(ldd /bin/sh package/qpwatch/*bridge.so | grep -o '/lib[^ ]*[.]so[.][0-9]') image 2>&1
+            cp --parents {LIBM} $(ldd /bin/sh bin/qpwatch package/qpwatch/*bridge.so | grep -o '/lib[^ ]*[.]so[.][0-9]' | sort -u) image
             grep -e ^root -e ^nobody /etc/passwd >image/etc/passwd; cp /etc/group image/etc"
         ),
     );
@@ -131,9 +131,9 @@ fn apptainer_runs_as_without_qpwatch_and_takes_the_bridge_on_request() {
             format!("{exec} {LAB}/image /bin/sh -c 'echo ${{LD_PRELOAD:-none}}'"),
             format!("LD_PRELOAD={LIBM} {exec} --writable {LAB}/image {SHOW}"),
             format!("SINGULARITY_BIND={LAB}/package:/mnt {exec} {LAB}/image /bin/sh -c 'echo /mnt/*'"),
-            format!("{exec} --bind /usr/lib/qpwatch --env LD_PRELOAD={BRIDGE} {LAB}/image {SHOW}"),
+            format!("{exec} --bind /usr/local/bin/qpwatch {LAB}/image qpwatch run {SHOW} | grep -o libqpwatch_bridge"),
         ];
-        assert_eq!(output_of(&cluster, "", &script.join("\n")), ["none", LIBM, "/mnt/qpwatch", BRIDGE]);
+        assert_eq!(output_of(&cluster, "", &script.join("\n")), ["none", LIBM, "/mnt/qpwatch", "libqpwatch_bridge"]);
     });
 }
 
