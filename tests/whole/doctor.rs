@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use crate::activity::rank::{Rank, program, without_perf};
 use crate::activity::scene::Scene;
+use crate::hook::set_port;
 use crate::support::node::{Node, USERS, for_all_users, isolated};
 use crate::support::ucx::Ucx;
 use crate::support::{QPWATCH, Running, json, qpwatch, scratch, wait_for};
@@ -209,4 +210,21 @@ fn a_daemon_with_fewer_rights_than_roots_shell_fails_on_a_kernel_like_debians() 
         assert_fails(&checks["daemon"], "lacks CAP_SYS_PTRACE", "CapabilityBoundingSet");
         assert_fails(&checks["summary-dir"], "sandbox", "ReadWritePaths=/run/summaries");
     });
+}
+
+#[test]
+fn a_port_that_is_sick_from_the_start_does_not_pass() {
+    for (file, value) in [("state", "2: INIT"), ("state", "1: DOWN"), ("rate", "2.5 Gb/sec (1X SDR)")] {
+        let dir = scratch();
+        let healthy = [("state", "4: ACTIVE"), ("link_layer", "InfiniBand"), ("rate", "200 Gb/sec (4X HDR)")];
+        let ports = || {
+            doctor(qpwatch().args(["doctor", "-p"]).arg(dir.path()).arg("--sysfs").arg(dir.path())).1["ports"].clone()
+        };
+        for (file, value) in healthy {
+            set_port(dir.path(), file, value);
+        }
+        assert_eq!(ports()["status"], "ok");
+        set_port(dir.path(), file, value);
+        assert_eq!(ports()["status"], "warning", "{value}");
+    }
 }
