@@ -1,22 +1,36 @@
-//! Whether to drain or resume this node, and doing so under Slurm. The reason is the only record of why.
+//! Whether to drain or resume this node. The reason that the scheduler keeps is the only record of why.
 
 use std::fmt;
-use std::time::Duration;
 
-use anyhow::Context;
+use serde::{Deserialize, Serialize};
 
-use crate::sys::tools::Tools;
-
-const PREFIX: &str = "qpwatch: ";
-const PATIENCE: Duration = Duration::from_millis(2500);
+pub const PREFIX: &str = "qpwatch: ";
 
 /// Evidence against this node.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Fault {
     Down(String),
     /// The port, and the counters that grew.
     Errors(String, Vec<String>),
     Probe(String),
+}
+
+impl Fault {
+    pub fn port(&self) -> Option<&str> {
+        match self {
+            Self::Down(port) | Self::Errors(port, _) => Some(port),
+            Self::Probe(_) => None,
+        }
+    }
+
+    /// Whether it is the same fault, whatever the counters say.
+    pub fn is_like(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Errors(port, _), Self::Errors(other, _)) => port == other,
+            _ => self == other,
+        }
+    }
 }
 
 impl fmt::Display for Fault {
@@ -39,17 +53,23 @@ pub struct Health {
 
 impl Health {
     pub fn reason(&self) -> Option<String> {
-        let faults: Vec<_> = self.faults.iter().map(Fault::to_string).collect();
-        (!faults.is_empty()).then(|| PREFIX.to_owned() + &faults.join("; "))
+        reason(self.faults.iter())
     }
 }
 
-/// The node as Slurm has it.
+pub fn reason<'a>(faults: impl Iterator<Item = &'a Fault>) -> Option<String> {
+    let faults: Vec<_> = faults.map(Fault::to_string).collect();
+    (!faults.is_empty()).then(|| PREFIX.to_owned() + &faults.join("; "))
+}
+
+/// The node as the scheduler has it.
 #[derive(Debug)]
-struct Node {
-    /// Such as `IDLE` and `DRAIN`.
-    states: Vec<String>,
-    reason: Option<String>,
+pub struct Node {
+    /// Drained, offline or closed: it takes no new job.
+    pub drained: bool,
+    pub down: bool,
+    pub rebooting: bool,
+    pub reason: Option<String>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -63,11 +83,11 @@ pub enum Step {
     Resume,
 }
 
-fn decide(node: &Node, health: &Health, may_resume: bool) -> Step {
-    let is = |state: &str| node.states.iter().any(|it| it.starts_with(state));
-    let ours = node.reason.as_deref().and_then(|reason| reason.strip_prefix(PREFIX)).filter(|_| is("DRAIN"));
-    let Some(ours) = ours.filter(|_| !["DOWN", "FAIL", "REBOOT"].into_iter().any(is)) else {
-        let out_of_service = node.reason.is_some() || ["DRAIN", "DOWN", "FAIL"].into_iter().any(is);
+pub fn decide(node: &Node, health: &Health, may_resume: bool) -> Step {
+    let only_drained = node.drained && !node.down && !node.rebooting;
+    let Some(ours) = node.reason.as_deref().and_then(|reason| reason.strip_prefix(PREFIX)).filter(|_| only_drained)
+    else {
+        let out_of_service = node.reason.is_some() || node.drained || node.down;
         return match health.reason() {
             Some(_) if out_of_service => Step::Leave,
             reason => reason.map_or(Step::Nothing, Step::Drain),
@@ -90,39 +110,16 @@ fn decide(node: &Node, health: &Health, may_resume: bool) -> Step {
     }
 }
 
-fn parse_node(shown: &str) -> Option<Node> {
-    let field = |name: &str| shown.lines().find_map(|line| line.trim_start().strip_prefix(name));
-    let states = field("State=")?.split_whitespace().next()?.split('+').map(str::to_owned).collect();
-    // Slurm appends who set the reason and when.
-    let reason =
-        field("Reason=").map(|reason| reason.rsplit_once(" [").map_or(reason, |(reason, _)| reason).to_owned());
-    Some(Node { states, reason })
-}
-
-/// Looks at the node first, since a drain overwrites the reason of an earlier one.
-pub async fn apply(tools: &Tools, name: &str, health: &Health, may_resume: bool) -> anyhow::Result<Step> {
-    let shown = tools.ask("scontrol", &["show", "node", name], PATIENCE).await?;
-    let step = decide(&parse_node(&shown).context("cannot read the node's state from scontrol")?, health, may_resume);
-    let node = format!("NodeName={name}");
-    match &step {
-        Step::Drain(reason) => {
-            tools.ask("scontrol", &["update", &node, "State=DRAIN", &format!("Reason={reason}")], PATIENCE).await?
-        }
-        Step::Resume => tools.ask("scontrol", &["update", &node, "State=RESUME"], PATIENCE).await?,
-        _ => String::new(),
-    };
-    Ok(step)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::hook::batch::slurm_node;
 
     fn step(state: &str, reason: &str, faults: &[Fault], cleared: &[Fault]) -> Step {
         let reason =
             if reason.is_empty() { String::new() } else { format!("   Reason={reason} [root@2026-03-01T12:00:00]\n") };
         let node =
-            parse_node(&format!("NodeName=n1 Arch=x86_64\n   State={state} ThreadsPerCore=1\n{reason}")).unwrap();
+            slurm_node(&format!("NodeName=n1 Arch=x86_64\n   State={state} ThreadsPerCore=1\n{reason}")).unwrap();
         decide(&node, &Health { faults: faults.into(), cleared: cleared.into() }, true)
     }
 

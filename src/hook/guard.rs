@@ -25,9 +25,11 @@ pub struct Ending {
 pub enum Word {
     /// Probes need this much more time.
     Extend(Duration),
-    /// How to end even if the rest of the work hangs.
+    /// How to end even if the rest of the work hangs or fails.
     Decided(Ending),
     End(Ending),
+    /// The work has failed, and the child has said why.
+    GaveUp,
 }
 
 /// In the child.
@@ -49,17 +51,28 @@ pub async fn supervise() -> anyhow::Result<Ending> {
             biased;
             () = tokio::time::sleep_until(deadline) => return decided.context("it did not finish in time"),
             Ok(Some(remark)) = remarks.next_line() => drop(writeln!(std::io::stderr(), "{remark}")),
-            word = words.next_line() => match serde_json::from_str(&word?.context("it ended unexpectedly")?)? {
-                Word::Extend(more) => deadline += more,
-                Word::Decided(ending) => decided = Some(ending).filter(|ending| ending.code != 0),
-                Word::End(ending) => {
-                    let last = deadline.min(Instant::now() + Duration::from_millis(100));
-                    while let Ok(Ok(Some(remark))) = timeout_at(last, remarks.next_line()).await {
-                        let _ = writeln!(std::io::stderr(), "{remark}");
+            word = words.next_line() => {
+                let Some(word) = word.ok().flatten().and_then(|word| serde_json::from_str(&word).ok()) else {
+                    return decided.context("it ended unexpectedly");
+                };
+                let ending = match word {
+                    Word::Extend(more) => {
+                        deadline += more;
+                        continue;
                     }
-                    return Ok(ending);
+                    Word::Decided(ending) => {
+                        decided = Some(ending).filter(|ending| ending.code != 0);
+                        continue;
+                    }
+                    Word::End(ending) => ending,
+                    Word::GaveUp => decided.unwrap_or_default(),
+                };
+                let last = deadline.min(Instant::now() + Duration::from_millis(100));
+                while let Ok(Ok(Some(remark))) = timeout_at(last, remarks.next_line()).await {
+                    let _ = writeln!(std::io::stderr(), "{remark}");
                 }
-            },
+                return Ok(ending);
+            }
         }
     }
 }

@@ -1,27 +1,30 @@
 //! Whether this node has a fault of its own, and what each scheduler is told of it.
 
-use super::drain::{self, Fault, Health, Step};
+use super::drain::{Fault, Health, Step};
 use super::guard::{self, Ending, Word};
 use super::ledger::{Ledger, Snapshot};
-use super::{Call, Phase, context, ports};
+use super::{Call, HoldFile, Phase, batch, context, hold, ports};
+use crate::config::Config;
 use crate::job::scheduler::Scheduler;
+use crate::node::ports::Setup;
 use crate::sys::block_on;
 
+const MEMORY: &str = "ports.json";
+/// Errors count once, so NHC keeps its own count: the other hooks would use them up and drain nothing.
+const MEMORY_FOR_NHC: &str = "ports-nhc.json";
+pub const MEMORY_FILES: [&str; 2] = [MEMORY, MEMORY_FOR_NHC];
+const WARNINGS: &str = "warnings.json";
+
+pub fn port_setup(config: &Config) -> Setup {
+    Setup::new(config.sysfs(), &config.state_dir(), &config.ports).writing_the_record()
+}
+
+fn health_of_ports(now: &Snapshot, memory: &mut ports::Memory, config: &Config) -> Health {
+    let up = now.ports.iter().filter(|port| port.is_up() == Some(true));
+    Health { faults: memory.judge(now, &config.ports), cleared: up.map(|port| Fault::Down(port.name())).collect() }
+}
+
 impl Call {
-    /// Errors count once, so NHC keeps its own count: the other hooks would use them up and drain nothing.
-    fn memory_file(&self) -> &'static str {
-        if self.nhc { "ports-nhc.json" } else { "ports.json" }
-    }
-
-    fn examine(&self, now: &Snapshot, mut memory: ports::Memory, ledger: &Ledger) -> Health {
-        let faults = memory.judge(now, &self.config.ports);
-        self.attempt("remember the ports", ledger.write(self.memory_file(), &memory));
-        let up = now.ports.iter().filter(|port| port.is_up() == Some(true));
-        let mut health = Health { faults, cleared: up.map(|port| Fault::Down(port.name())).collect() };
-        self.attempt("run the probes", self.run_probes(ledger, &mut health));
-        health
-    }
-
     fn run_probes(&self, ledger: &Ledger, health: &mut Health) -> anyhow::Result<()> {
         let probes: Vec<_> =
             self.config.probe.iter().filter(|probe| probe.hooks.contains(&self.phase)).cloned().collect();
@@ -48,46 +51,111 @@ impl Call {
     /// Takes the node out of service for a fault of its own, in the way of the scheduler that called.
     pub(super) fn check_node(&self, now: &Snapshot) -> Ending {
         let ledger = Ledger::of(&self.config);
-        let before: ports::Memory = ledger.read(self.memory_file()).unwrap_or_default();
-        let health = self.examine(now, before.clone(), &ledger);
-        let reason = health.reason();
-        let refuse = |code: u8| Ending { code, line: reason.clone() };
-        let scheduler = match context::caller(&self.arguments).0 {
-            Scheduler::None => Scheduler::of(&self.config),
-            caller => caller,
+        let ending = match &self.nhc {
+            Some(holds) => self.check_for_nhc(now, holds, &ledger),
+            None => self.check_for_the_scheduler(now, &ledger),
         };
-        match &reason {
-            Some(_) if self.nhc => refuse(1),
-            Some(reason) if !self.config.hook.drain => {
-                self.note(true, "drain", &format!("would have drained this node, but [hook] drain is off: {reason}"));
-                Ending::default()
-            }
-            None if self.nhc || !self.config.hook.drain || self.phase != Phase::Health => Ending::default(),
-            _ if scheduler == Scheduler::Slurm => {
-                let drained = self.drain(&health);
-                if drained.is_none() && reason.is_some() {
-                    // So that the next hook finds the same errors, and tries again.
-                    let _ = ledger.write(self.memory_file(), &before);
-                }
-                // The job would start here all the same, unless its prolog fails.
-                if drained == Some(true) && self.phase == Phase::Prolog { refuse(1) } else { Ending::default() }
-            }
-            None => Ending::default(),
-            Some(reason) => {
-                self.note(true, "drain", &format!("this node is unfit for jobs: {reason}"));
-                match (self.phase, scheduler) {
-                    (Phase::Prolog, Scheduler::Pbs) => refuse(2),
-                    (Phase::Prolog, Scheduler::Lsf) => refuse(1),
-                    _ => Ending::default(),
-                }
+        if self.phase == Phase::Health {
+            guard::tell(&Word::Decided(ending.clone()));
+            self.note_new_warnings(now, &ledger);
+        }
+        ending
+    }
+
+    /// A node with no daemon has no other way to tell of what does not drain it.
+    fn note_new_warnings(&self, now: &Snapshot, ledger: &Ledger) {
+        let told: Vec<String> = ledger.read(WARNINGS).unwrap_or_default();
+        let warnings = ports::warnings(now, &self.config.ports);
+        if warnings != told && ledger.write(WARNINGS, &warnings).is_ok() {
+            let fresh: Vec<_> = warnings.into_iter().filter(|warning| !told.contains(warning)).collect();
+            if !fresh.is_empty() {
+                self.note(true, "ports", &fresh.join("; "));
             }
         }
     }
 
-    /// Whether the node is now drained under a reason of ours; `None` if Slurm could not be asked.
-    fn drain(&self, health: &Health) -> Option<bool> {
+    fn check_for_nhc(&self, now: &Snapshot, file: &HoldFile, ledger: &Ledger) -> Ending {
+        let Ok(mut holds) = file.read() else { return file.last_verdict() };
+        let mut memory: ports::Memory = ledger.read(MEMORY_FOR_NHC).unwrap_or_default();
+        let mut health = health_of_ports(now, &mut memory, &self.config);
+        let mut keep = |health: &Health| {
+            holds = hold::update(std::mem::take(&mut holds), health, now, &self.config, |it| memory.has_been_up(it));
+            let verdict = hold::verdict(&holds, &health.faults);
+            guard::tell(&Word::Decided(verdict.clone()));
+            let is_kept = self.attempt("keep the node's faults", file.write(&holds)).is_some();
+            self.attempt("keep the node's faults for a run with a broken configuration", file.link());
+            (verdict, is_kept)
+        };
+        // Errors that are not kept must be found again by the next run.
+        if let (_, true) = keep(&health) {
+            self.attempt("remember the ports", ledger.write(MEMORY_FOR_NHC, &memory));
+        }
+        self.attempt("run the probes", self.run_probes(ledger, &mut health));
+        keep(&health).0
+    }
+
+    fn check_for_the_scheduler(&self, now: &Snapshot, ledger: &Ledger) -> Ending {
+        let before: ports::Memory = ledger.read(MEMORY).unwrap_or_default();
+        let mut memory = before.clone();
+        let mut health = health_of_ports(now, &mut memory, &self.config);
+        self.attempt("remember the ports", ledger.write(MEMORY, &memory));
+        self.attempt("run the probes", self.run_probes(ledger, &mut health));
+
+        let reason = health.reason();
+        if !self.config.hook.drain {
+            if let Some(reason) = &reason {
+                self.note(true, "drain", &format!("would have drained this node, but [hook] drain is off: {reason}"));
+            }
+            return Ending::default();
+        }
+        if reason.is_none() && self.phase != Phase::Health {
+            return Ending::default();
+        }
+        let scheduler = match context::caller(&self.arguments).0 {
+            Scheduler::None => Scheduler::of(&self.config),
+            caller => caller,
+        };
+        // The job would start here all the same, unless its prolog fails.
+        let refuse = |code: u8| match self.phase {
+            Phase::Prolog => Ending { code, line: reason.clone() },
+            _ => Ending::default(),
+        };
+        match scheduler {
+            Scheduler::Slurm => match self.drain(scheduler, &health) {
+                Some(true) => refuse(1),
+                None if reason.is_some() => {
+                    // So that the next hook finds the same errors, and tries again.
+                    let _ = ledger.write(MEMORY, &before);
+                    Ending::default()
+                }
+                _ => Ending::default(),
+            },
+            Scheduler::Pbs | Scheduler::Lsf => {
+                // Here a prolog that fails only requeues the job, which is right even if the node cannot be closed.
+                let ending = refuse(if scheduler == Scheduler::Pbs { 2 } else { 1 });
+                guard::tell(&Word::Decided(ending.clone()));
+                if self.drain(scheduler, &health).is_none() {
+                    self.note_unfit(&health);
+                }
+                ending
+            }
+            Scheduler::None => {
+                self.note_unfit(&health);
+                Ending::default()
+            }
+        }
+    }
+
+    fn note_unfit(&self, health: &Health) {
+        if let Some(reason) = health.reason() {
+            self.note(true, "drain", &format!("this node is unfit for jobs, and is still in service: {reason}"));
+        }
+    }
+
+    /// Whether the node is now drained under a reason of ours; `None` if the scheduler could not be asked.
+    fn drain(&self, scheduler: Scheduler, health: &Health) -> Option<bool> {
         let (tools, node) = (self.config.tools(), context::variable("SLURMD_NODENAME").unwrap_or(self.config.host()));
-        let applied = block_on(drain::apply(&tools, &node, health, self.phase == Phase::Health));
+        let applied = block_on(batch::apply(scheduler, &tools, &node, health, self.phase == Phase::Health));
         let step = self.attempt("drain or resume the node", applied)?;
         match &step {
             Step::Drain(reason) => self.note(true, "drain", &format!("drained {node}: {reason}")),

@@ -2,12 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
+use anyhow::Context;
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::context::Job;
 use crate::config::Config;
+use crate::node::ports::boot_id;
 use crate::sys::dir::{json_files, make_dir, prune};
 use crate::sys::file;
 use crate::watch::readings::PortReading;
@@ -32,8 +34,10 @@ pub struct Snapshot {
     pub ports: Vec<PortReading>,
 }
 
-fn boot() -> String {
-    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
+impl Snapshot {
+    pub fn of(ports: Vec<PortReading>) -> Self {
+        Self { time: Timestamp::now(), ports }
+    }
 }
 
 impl Ledger {
@@ -51,15 +55,23 @@ impl Ledger {
 
     pub fn read<T: DeserializeOwned>(&self, name: impl AsRef<Path>) -> Option<T> {
         let page: Page<T> = serde_json::from_str(&file::read_text(&self.0.join(name), 8 << 20).ok()?).ok()?;
-        (page.version == VERSION && page.boot == boot()).then_some(page.content)
+        (page.version == VERSION && page.boot == boot_id()).then_some(page.content)
     }
 
     pub fn write(&self, name: impl AsRef<Path>, content: impl Serialize) -> anyhow::Result<()> {
         file::replace(
             &self.place(name)?,
-            &serde_json::to_vec(&Page { version: VERSION, boot: boot(), content })?,
+            &serde_json::to_vec(&Page { version: VERSION, boot: boot_id(), content })?,
             0o600,
         )
+    }
+
+    pub fn remove(&self, name: &str) -> anyhow::Result<()> {
+        let path = self.0.join(name);
+        if path.exists() {
+            std::fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))?;
+        }
+        Ok(())
     }
 
     fn note_of(job: &Job) -> String {

@@ -1,10 +1,13 @@
 //! What the batch scheduler calls. Each hook does its work in a child, so that nothing in it can outlast the deadline.
 
+mod batch;
+mod clear;
 mod context;
 mod drain;
 mod evidence;
 pub mod guard;
 mod health;
+mod hold;
 mod ledger;
 mod phases;
 mod ports;
@@ -17,6 +20,8 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 
+pub use self::clear::clear;
+pub use self::hold::HoldFile;
 pub use self::phases::{Call, work};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, clap::ValueEnum, strum::Display)]
@@ -31,6 +36,9 @@ pub enum Phase {
     Health,
     /// Save the evidence of a step that cannot be killed
     Unkillable,
+    /// For an administrator, after a repair: forget the faults that are held against this node
+    #[serde(skip)]
+    Clear,
 }
 
 /// The `[hook]` section of the configuration.

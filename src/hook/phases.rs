@@ -5,17 +5,16 @@ use std::thread::scope;
 use std::time::Duration;
 
 use anyhow::Context;
-use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::context::{self, Job};
 use super::guard::{self, Ending, Word};
 use super::ledger::{Ledger, Snapshot};
-use super::{Phase, evidence, private_tmp, stale, vfs};
+use super::{HoldFile, Phase, evidence, health, private_tmp, stale, vfs};
 use crate::config::Config;
 use crate::daemon::{client, journal};
 use crate::job::summary::Remembered;
-use crate::node::ports::{PortReader, Setup};
+use crate::node::ports::PortReader;
 use crate::report::text;
 use crate::sys::words::JobId;
 
@@ -23,7 +22,8 @@ pub struct Call {
     pub phase: Phase,
     pub config: Config,
     pub socket: Option<PathBuf>,
-    pub nhc: bool,
+    /// Set when NHC calls: where its failures are kept.
+    pub nhc: Option<HoldFile>,
     /// What PBS passes.
     pub arguments: Vec<String>,
 }
@@ -37,6 +37,7 @@ pub fn work(call: &Call) -> anyhow::Result<Ending> {
             call.check_node(&call.read_ports())
         })),
         Phase::Unkillable => call.unkillable(),
+        Phase::Clear => anyhow::bail!("`hook clear` is for an administrator, not for a scheduler"),
     }
 }
 
@@ -67,19 +68,22 @@ impl Call {
         self.ask(&request)
     }
 
-    pub(super) fn forget(&self, job: &Job) -> anyhow::Result<Remembered> {
-        self.ask_for_summaries(json!({"job": job.id.as_str(), "uid": job.user.uid, "forget": true}))
+    /// The daemon knows a heterogeneous job under its first component's id.
+    pub(super) fn forget(&self, job: &Job) -> anyhow::Result<()> {
+        for id in job.ids() {
+            self.ask_for_summaries(json!({"job": id, "uid": job.user.uid, "forget": true}))?;
+        }
+        Ok(())
     }
 
     fn read_ports(&self) -> Snapshot {
-        let setup = Setup::new(self.config.sysfs(), &self.config.state_dir(), &self.config.ports);
-        Snapshot { time: Timestamp::now(), ports: PortReader::new(setup.writing_the_record()).read() }
+        Snapshot::of(PortReader::new(health::port_setup(&self.config)).read())
     }
 
     fn prolog(&self) -> anyhow::Result<Ending> {
         let (job, ledger) = (Job::of(&self.arguments)?, Ledger::of(&self.config));
         // Noted before ucx_vfs is looked for, or an epilog that sees no other job could stop it.
-        let _ = ledger.note_start(&job, &Snapshot { time: Timestamp::now(), ports: Vec::new() });
+        let _ = ledger.note_start(&job, &Snapshot::of(Vec::new()));
         Ok(scope(|scope| {
             scope.spawn(|| self.forget(&job));
             scope.spawn(|| self.attempt("start ucx_vfs", self.serve_trees(&job, &ledger)));

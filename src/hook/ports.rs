@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::drain::Fault;
 use super::ledger::Snapshot;
-use crate::report::Port;
 use crate::report::port::PortFault;
+use crate::report::{Port, Status};
 use crate::units::Time;
 use crate::watch::ports::counters::{Role, role};
 use crate::watch::ports::{Ports, Settings};
@@ -27,6 +27,13 @@ pub fn compare(before: &Snapshot, now: &Snapshot, settings: &Settings) -> Vec<Po
     ports.report(Time(1), &settings).0
 }
 
+/// What one reading shows to be wrong, whether or not it drains the node.
+pub fn warnings(now: &Snapshot, settings: &Settings) -> Vec<String> {
+    let (ports, settings) = observe(now, now, settings);
+    let findings = ports.report(Time(1), &settings).1.into_iter();
+    findings.filter(|finding| finding.status >= Status::Warning).map(|finding| finding.text).collect()
+}
+
 /// The ports at `Time(1)`, and the limits for the time that has really passed.
 fn observe(before: &Snapshot, now: &Snapshot, settings: &Settings) -> (Ports, Settings) {
     // The limits hold for one window. Growth beyond that many windows' worth has broken one of them.
@@ -44,6 +51,10 @@ fn observe(before: &Snapshot, now: &Snapshot, settings: &Settings) -> (Ports, Se
 }
 
 impl Memory {
+    pub fn has_been_up(&self, port: &str) -> bool {
+        self.been_up.contains(port)
+    }
+
     /// The faults that are evidence against this node.
     pub fn judge(&mut self, now: &Snapshot, settings: &Settings) -> Vec<Fault> {
         let present = now.ports.iter().filter(|port| port.absence.is_none());

@@ -1,5 +1,9 @@
 //! The node's ports in reports and events, and as the cause of a stall.
 
+mod first_reading;
+mod over_time;
+pub mod sysfs;
+
 use serde_json::{Value, json};
 
 use crate::activity::rank::{JOB, Rank};

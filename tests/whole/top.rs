@@ -65,6 +65,7 @@ impl Drop for Terminal {
 }
 
 #[test]
+#[ignore = "needs tmux, root and FUSE"]
 fn a_stall_rises_to_the_top_and_one_key_explains_it() {
     let busy = Node::start("--job 100 --traffic streaming");
     let sick = Node::with("--job 9912").parent(busy.parent()).start();
@@ -86,6 +87,7 @@ fn a_stall_rises_to_the_top_and_one_key_explains_it() {
 }
 
 #[test]
+#[ignore = "needs tmux, root and FUSE"]
 fn keys_work_while_the_daemon_is_stopped_or_gone_and_old_data_is_marked() {
     let node = Node::start("");
     let mut daemon = Setup::new().watch(node.parent()).start();
@@ -110,6 +112,7 @@ fn keys_work_while_the_daemon_is_stopped_or_gone_and_old_data_is_marked() {
 
 /// The daemon is a stand-in that repeats one answer, since a real node of this size is the benchmark's business.
 #[test]
+#[ignore = "needs tmux"]
 fn the_last_of_128_000_stuck_qps_is_one_key_away() {
     let dir = scratch();
     let socket = dir.path().join("socket");

@@ -151,3 +151,50 @@ impl Record {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const WINDOW: Duration = Duration::from_secs(600);
+
+    fn port() -> PortReading {
+        PortReading { device: "mlx5_0".into(), port: 1, ..PortReading::default() }
+    }
+
+    fn line(kind: Kind, sequence: u64) -> Line {
+        let (subject, at) = (Some("mlx5_0".into()), Duration::from_secs(100));
+        Line { kind, sequence, at, subject, device: None, text: format!("line {sequence}") }
+    }
+
+    fn having_logged(kind: Kind) -> Record {
+        let mut record = Record::new("/sys".into());
+        record.note_line(line(kind, 7), "boot");
+        record
+    }
+
+    #[test]
+    fn an_incident_ends_after_a_window_and_a_failure_only_once_packets_arrive_too() {
+        let holds = |kind, uptime_s, receiving: &[&PortReading]| {
+            let mut record = having_logged(kind);
+            record.end_faults(Duration::from_secs(uptime_s), WINDOW, receiving);
+            record.logged_fault(&port()).is_some()
+        };
+        assert!(holds(Kind::Incident, 699, &[&port()]) && !holds(Kind::Incident, 700, &[]));
+        assert!(holds(Kind::Failure, 699, &[&port()]) && holds(Kind::Failure, 100_000, &[]));
+        assert!(!holds(Kind::Failure, 700, &[&port()]));
+    }
+
+    #[test]
+    fn a_fault_that_was_cleared_is_not_found_again_in_the_same_log_but_is_in_the_next_boots() {
+        let mut record = having_logged(Kind::Failure);
+        record.clear();
+        record.note_line(line(Kind::Failure, 7), "boot");
+        assert_eq!(record.logged_fault(&port()), None);
+        record.enter_boot("next boot");
+        record.note_line(line(Kind::Failure, 5), "next boot");
+        assert_eq!(record.logged_fault(&port()).as_deref(), Some("line 5"));
+        record.enter_boot("a third boot");
+        assert_eq!(record.logged_fault(&port()), None);
+    }
+}

@@ -231,6 +231,51 @@ fn packets_are_counted_while_watched_and_not_by_a_full_counter() {
     assert_eq!(packets, [Some(0), Some(100), None]);
 }
 
+#[test]
+fn a_device_that_has_left_is_down_only_for_a_process_that_holds_it_and_not_if_it_has_moved() {
+    let mut node = Node::default();
+    let is_down_for = |node: &Node, held: &str| node.ports.testimony_for(&[held.into()], "mlx5_0", None, Time(0)).down;
+    node.sees(&[up(&[])]);
+    node.sees(&[]);
+    assert_eq!(["mlx5_0", "uverbs0 (deleted)", "mlx5_1"].map(|held| is_down_for(&node, held)), [true, true, false]);
+    node.sees(&[PortReading { device: "mlx5_0".into(), port: 1, absence: Some(Absence::Moved), ..Default::default() }]);
+    assert_eq!((is_down_for(&node, "mlx5_0"), node.findings()), (false, vec![]));
+}
+
+#[test]
+fn a_virtual_function_that_leaves_is_no_fault_of_the_node() {
+    let mut node = Node::default();
+    let mut function = up(&[]);
+    function.adapter.is_virtual = true;
+    assert_eq!((node.sees(&[function]), node.sees(&[]), node.findings()), (vec![], vec![], vec![]));
+}
+
+#[test]
+fn a_port_that_is_not_up_yet_just_after_the_boot_is_unknown_and_raises_nothing() {
+    let mut node = Node::default();
+    assert_eq!(node.sees(&[PortReading { booting: true, ..port(1, "init", &[]) }]), []);
+    let waiting = "port mlx5_0:1 is down: it waits for a subnet manager (init)";
+    assert_eq!(node.findings(), [format!("unknown: {waiting}, but the node has only just booted")]);
+    assert_eq!(node.sees(&[port(1, "init", &[])]), [PortDown]);
+    assert_eq!(node.findings(), [format!("warning: {waiting}")]);
+}
+
+#[test]
+fn one_link_integrity_error_warns_and_drains_nothing() {
+    let mut node = Node::default();
+    let events = [3, 4].map(|total| node.sees(&[up(&[("local_link_integrity_errors", total)])]));
+    assert_eq!(events, [vec![], vec![PortErrors]]);
+    assert!(node.ports.grounds_to_drain(node.now, &node.settings).is_empty());
+}
+
+#[test]
+fn a_device_with_an_ignored_port_says_nothing_of_traffic() {
+    let mut node = Node::with("ignore = ['mlx5_0:2']");
+    let ignored = PortReading { device: "mlx5_0".into(), port: 2, ignored: true, ..PortReading::default() };
+    node.sees(&[up(&[("port_xmit_data", 7)]), ignored]);
+    assert_eq!((node.ports.packets("mlx5_0"), node.findings()), (None, vec![]));
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
 
