@@ -7,6 +7,7 @@ pub mod child;
 mod packed;
 pub mod protocol;
 mod scout;
+mod slurm_step;
 mod trees;
 mod wire;
 
@@ -26,6 +27,7 @@ pub fn serve(ids: Option<Ids>) -> anyhow::Result<()> {
     let wire = wire::Wire::from_stdin()?;
     match ids {
         Some(ids) => {
+            slurm_step::leave();
             become_user(ids).with_context(|| format!("cannot become uid {} and gid {}", ids.uid, ids.gid))?;
             trees::serve(wire)
         }
@@ -33,7 +35,8 @@ pub fn serve(ids: Option<Ids>) -> anyhow::Result<()> {
     }
 }
 
-fn close_inherited() {
+/// Closes every descriptor but the standard three. Only for the start of a process.
+pub fn close_inherited() {
     let names = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten().map(|entry| entry.file_name());
     let open: Vec<i32> = names.filter_map(|name| name.to_str()?.parse().ok()).filter(|fd| *fd > 2).collect();
     for fd in open {

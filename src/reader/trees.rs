@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::packed::PackedLook;
 use super::protocol::{Reply, Request};
+use super::slurm_step;
 use super::wire::{Outbox, Wire};
 use crate::node::discovery::{Address, is_exiting};
 use crate::report::Source;
@@ -115,6 +116,9 @@ impl Target {
                  start it without setuid or file capabilities, or in the node's mount namespace",
             ));
         }
+        if address.source == Source::Mount && !slurm_step::may_wait_for(address.pid) {
+            return Err(io::Error::other(slurm_step::REFUSAL));
+        }
         let tree = match (address.source, address.pid) {
             (Source::Bridge, Some(pid)) => crate::bridge::connect(pid)?,
             (source, _) => Box::new(Files::new(PathBuf::from(&address.root), source == Source::Mount)),
@@ -137,8 +141,8 @@ impl Target {
 
 /// Another namespace is reached through the process's `root` link. Reading the link touches no file system.
 fn is_behind_closed_process(address: &Address) -> bool {
-    let link =
-        address.pid.map(|pid| format!("/proc/{pid}/root")).filter(|link| Path::new(&address.root).starts_with(link));
+    let root = Path::new(&address.root);
+    let link = root.ancestors().filter(|link| link.starts_with("/proc") && link.ends_with("root")).last();
     link.is_some_and(|link| {
         std::fs::read_link(link).is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied)
     })
@@ -183,9 +187,5 @@ impl Tree for Clocked {
 
     fn mark_dirty(&mut self, iface: &Path) -> io::Result<bool> {
         self.tree().mark_dirty(iface)
-    }
-
-    fn is_protected(&self) -> bool {
-        self.0.is_protected()
     }
 }

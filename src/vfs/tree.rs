@@ -39,10 +39,4 @@ pub trait Tree: Send {
     fn mark_dirty(&mut self, _iface: &Path) -> io::Result<bool> {
         Ok(false)
     }
-
-    /// Whether the process keeps each request apart from the creation and removal of endpoints, and drops the
-    /// directory of an endpoint before it frees it. Where it does not, a read can crash it.
-    fn is_protected(&self) -> bool {
-        false
-    }
 }
