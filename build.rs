@@ -2,6 +2,9 @@
 
 use std::path::PathBuf;
 
+const SOURCES: [&str; 10] =
+    ["environment", "guard", "hooks", "imports", "libraries", "pause", "serve", "sockets", "start", "tree"];
+
 fn main() {
     println!("cargo::rerun-if-changed=bridge");
     let library = PathBuf::from(std::env::var_os("OUT_DIR").expect("cargo sets OUT_DIR")).join("libqpwatch_bridge.so");
@@ -12,7 +15,7 @@ fn main() {
     let link_with = |libraries: [&str; 2]| {
         let mut command = compiler.to_command();
         command.args(["-shared", "-fvisibility=hidden", "-fno-lto", "-U_FORTIFY_SOURCE", "-s", "-o"]).arg(&library);
-        command.args(["bridge/start.c", "bridge/serve.c", "bridge/tree.c", "-Wl,-z,now,-z,nodelete,--no-as-needed"]);
+        command.args(SOURCES.map(|name| format!("bridge/{name}.c"))).arg("-Wl,-z,now,-z,nodelete,--no-as-needed");
         command.args(libraries).status().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}")).success()
     };
     // A container's glibc from before 2.34 has its functions in these two, and a newer one links

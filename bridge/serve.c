@@ -1,194 +1,119 @@
-/* The bridge's thread: listens, checks who is asking, and answers one request at a time. */
+/* The bridge's thread: admits clients, and answers one request at a time. */
 #include "bridge.h"
 
-#include <dirent.h>
 #include <errno.h>
-#include <fcntl.h>
 #include <poll.h>
+#include <pthread.h>
 #include <stdatomic.h>
-#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
-#include <sys/un.h>
-#include <unistd.h>
 
-enum { MAX_CLIENTS = 16, MAX_REQUEST = 1024, SEND_WAIT_MS = 1000, MOUNT_WAIT_MS = 1000, OVERFLOW_UID = 65534 };
+enum { MAX_REQUEST = 1024, SEND_WAIT_MS = 1000, REFUSAL_PAUSE_MS = 10 };
 /* How often it looks whether it is the last thread, once the main one has ended. */
 enum { ALONE_CHECK_MS = 100 };
 
-static struct sockaddr_un address = {.sun_family = AF_UNIX};
-static _Atomic socklen_t address_size;
-static atomic_bool main_has_ended;
-/* The listener, then the clients. */
-static struct pollfd sockets[1 + MAX_CLIENTS];
-static int socket_count;
+static atomic_bool main_has_ended, asked_to_stop, stopped;
+static struct descriptor clients[MAX_CLIENTS];
+static int client_count;
+static struct answer answer;
 
-static bool links_to(int dir, const char *link, const char *target)
+static void drop_client(int index)
 {
-    char found[64] = "";
-    return readlinkat(dir, link, found, sizeof found - 1) > 0 && strcmp(found, target) == 0;
+    close_if_ours(&clients[index]);
+    clients[index] = clients[client_count - 1];
+    client_count--;
 }
 
-/* A program may close descriptors that it did not open, and then reuse their numbers. */
-static bool still_ours(int fd)
+static void close_sockets(void)
 {
-    struct sockaddr_un bound;
-    socklen_t size = sizeof bound;
-    return getsockname(fd, (struct sockaddr *)&bound, &size) == 0 && size == address_size &&
-           memcmp(&bound, &address, size) == 0;
+    while (client_count)
+        drop_client(client_count - 1);
+    close_listeners();
 }
 
-static void keep(int fd)
+void prepare_to_serve(void)
 {
-    sockets[socket_count] = (struct pollfd){.fd = fd, .events = POLLIN};
-    socket_count++;
+    asked_to_stop = false;
+    stopped = false;
 }
 
-static void drop(int index)
+void ask_to_stop(void)
 {
-    if (still_ours(sockets[index].fd))
-        close(sockets[index].fd);
-    sockets[index] = sockets[socket_count - 1];
-    socket_count--;
+    asked_to_stop = true;
+    wake_listener();
 }
 
-static void forget_sockets(void)
+bool is_asked_to_stop(void)
 {
-    while (socket_count)
-        drop(socket_count - 1);
-    address_size = 0;
+    return asked_to_stop;
 }
 
-void forget_parents_bridge(void)
+bool has_stopped(void)
 {
-    forget_sockets();
-    main_has_ended = false;
+    return stopped;
 }
 
 /* A process whose main thread calls pthread_exit ends with its last thread, which must not be this one. */
-void outlive_no_thread(void *unused)
+void note_main_thread_ended(void *unused)
 {
     (void)unused;
     main_has_ended = true;
-    int knock = address_size ? socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0) : -1;
-    if (knock >= 0) {
-        connect(knock, (struct sockaddr *)&address, address_size);
-        close(knock);
-    }
+    wake_listener();
 }
 
-/* The main thread stays listed after its end. */
-static bool is_last_thread(void)
+void reset_server_in_child(void)
 {
-    DIR *threads = opendir("/proc/self/task");
-    if (!threads)
-        return true;
-    int count = 0;
-    for (struct dirent *thread; (thread = readdir(threads));)
-        count += thread->d_name[0] != '.';
-    closedir(threads);
-    return count <= 2;
+    close_sockets();
+    main_has_ended = false;
 }
 
-/* Where the program runs with a standard stream closed, its output must not end up in a socket. */
-static int above_standard_streams(int fd)
+static bool should_stop(void)
 {
-    if (fd < 0 || fd > STDERR_FILENO)
-        return fd;
-    int moved = fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
-    close(fd);
-    return moved;
+    /* The main thread is still counted after its end. */
+    return asked_to_stop || (main_has_ended && thread_count() <= 2);
 }
 
-static bool holds_fuse(void)
+static void admit(const struct descriptor *listener)
 {
-    DIR *fds = opendir("/proc/self/fd");
-    if (!fds)
-        return false;
-    bool found = false;
-    for (struct dirent *fd; !found && (fd = readdir(fds));)
-        found = links_to(dirfd(fds), fd->d_name, "/dev/fuse");
-    closedir(fds);
-    return found;
-}
-
-/* Having the FUSE module is not enough: it does nothing unless the user's ucx_vfs is running. */
-static bool publishes_by_itself(void)
-{
-    for (int waited = 0; waited < MOUNT_WAIT_MS && fuse_module_mapped(); waited += 100) {
-        poll(NULL, 0, 100);
-        if (holds_fuse())
-            return true;
-    }
-    return false;
-}
-
-static bool start_listening(void)
-{
-    char space[32] = "";
-    if (readlink("/proc/self/ns/pid", space, sizeof space - 1) < 0)
-        return false;
-    int length = snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "qpwatch.1/%s/%d", space, getpid());
-    address_size = offsetof(struct sockaddr_un, sun_path) + 1 + length;
-    int fd = above_standard_streams(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-    if (fd < 0)
-        return false;
-    if (bind(fd, (struct sockaddr *)&address, address_size) != 0 || listen(fd, MAX_CLIENTS) != 0) {
-        close(fd);
-        return false;
-    }
-    keep(fd);
-    return true;
-}
-
-static bool is_owner(int fd)
-{
-    struct ucred peer;
-    socklen_t size = sizeof peer;
-    if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0 || peer.uid != geteuid())
-        return false;
-    /* In any user namespace but the first, every stranger shows as this uid. */
-    return peer.uid != OVERFLOW_UID || links_to(AT_FDCWD, "/proc/self/ns/user", "user:[4026531837]");
-}
-
-static void admit(void)
-{
-    int fd = above_standard_streams(accept4(sockets[0].fd, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK));
-    if (fd >= 0 && socket_count <= MAX_CLIENTS && is_owner(fd)) {
-        keep(fd);
+    struct descriptor client = accept_owner(listener);
+    if (client.number >= 0 && client_count < MAX_CLIENTS) {
+        clients[client_count] = client;
+        client_count++;
         return;
     }
-    if (fd >= 0)
-        close(fd);
-    /* Neither a stranger who keeps knocking nor a full descriptor table may cost the job a core. */
-    poll(NULL, 0, 10);
+    close_if_ours(&client);
+    /* Neither a stranger who keeps connecting nor a full descriptor table may cost the job a core. */
+    poll(NULL, 0, REFUSAL_PAUSE_MS);
 }
 
-static bool send_all(int fd, const void *bytes, size_t length)
+static bool send_all(const struct descriptor *client, const void *bytes, size_t length)
 {
     while (length) {
-        ssize_t sent = still_ours(fd) ? send(fd, bytes, length, MSG_NOSIGNAL) : 0;
+        ssize_t sent = is_ours(client) ? send(client->number, bytes, length, MSG_NOSIGNAL) : 0;
         if (sent > 0) {
             bytes = (const char *)bytes + sent;
             length -= sent;
-        } else if (sent == 0 || errno != EAGAIN || poll(&(struct pollfd){fd, POLLOUT, 0}, 1, SEND_WAIT_MS) == 0) {
-            return false;
+            continue;
         }
+        bool is_full = sent < 0 && errno == EAGAIN;
+        if (!is_full || poll(&(struct pollfd){client->number, POLLOUT, 0}, 1, SEND_WAIT_MS) == 0)
+            return false;
     }
     return true;
 }
 
-static bool answer_one(int fd)
+static bool answer_one(const struct descriptor *client)
 {
-    static struct answer answer;
     char request[MAX_REQUEST];
-    ssize_t length = still_ours(fd) ? recv(fd, request, sizeof request, 0) : 0;
+    ssize_t length = is_ours(client) ? recv(client->number, request, sizeof request, 0) : 0;
     if (length < 3 || request[length - 1] != '\0' || request[1] != '/')
         return false;
-    if (request[0] != LIST && request[0] != READ && request[0] != LINK)
+    char operation = request[0];
+    if (operation != LIST && operation != READ && operation != LINK && operation != MARK_DIRTY)
         return false;
-    ask_tree(request[0], request + 1, &answer);
+    ask_tree(operation, request + 1, &answer);
     /* One write for a short answer, so that the reader wakes once. */
     struct {
         struct head head;
@@ -197,28 +122,48 @@ static bool answer_one(int fd)
     size_t early = answer.head.length < sizeof first.start ? answer.head.length : sizeof first.start;
     if (early)
         memcpy(first.start, answer.bytes, early);
-    return send_all(fd, &first, sizeof first.head + early) &&
-           send_all(fd, answer.bytes + early, answer.head.length - early);
+    return send_all(client, &first, sizeof first.head + early) &&
+           send_all(client, answer.bytes + early, answer.head.length - early);
+}
+
+/* Waits for something to do, and does it. Says whether to go on. */
+static bool take_turn(void)
+{
+    struct pollfd polled[LISTENERS + MAX_CLIENTS];
+    for (int i = 0; i < LISTENERS; i++)
+        polled[i] = (struct pollfd){.fd = listeners[i].number, .events = POLLIN};
+    for (int i = 0; i < client_count; i++)
+        polled[LISTENERS + i] = (struct pollfd){.fd = clients[i].number, .events = POLLIN};
+    if (poll(polled, LISTENERS + client_count, main_has_ended ? ALONE_CHECK_MS : -1) < 0)
+        return errno == EINTR;
+    if (should_stop())
+        return false;
+    for (int i = client_count - 1; i >= 0; i--)
+        if (polled[LISTENERS + i].revents && !answer_one(&clients[i]))
+            drop_client(i);
+    for (int i = 0; i < LISTENERS; i++) {
+        if (!polled[i].revents)
+            continue;
+        if (!is_ours(&listeners[i]))
+            return false;
+        admit(&listeners[i]);
+    }
+    return true;
 }
 
 void *serve(void *unused)
 {
-    if (publishes_by_itself() || !start_listening())
-        return unused;
+    exempt_thread(pthread_self());
+    /* Now, before there is an endpoint: a change that began before its hook was in place would go unseen. */
+    prepare_tree();
     /* The name tells qpwatch, without waking the process, that the socket is there. */
     prctl(PR_SET_NAME, "qpwatch-bridge");
-    while (poll(sockets, socket_count, main_has_ended ? ALONE_CHECK_MS : -1) >= 0 || errno == EINTR) {
-        if (main_has_ended && is_last_thread())
-            break;
-        for (int i = socket_count - 1; i > 0; i--)
-            if (sockets[i].revents && !answer_one(sockets[i].fd))
-                drop(i);
-        if (!sockets[0].revents)
-            continue;
-        if (!still_ours(sockets[0].fd))
-            break;
-        admit();
+    while (!asked_to_stop && take_turn()) {
     }
-    forget_sockets();
+    close_sockets();
+    free(answer.bytes);
+    answer = (struct answer){0};
+    exempt_thread(0);
+    stopped = true;
     return unused;
 }

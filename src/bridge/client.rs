@@ -1,7 +1,6 @@
 //! Reads a process's tree through its bridge.
 
 use std::ffi::{OsStr, OsString};
-use std::fs;
 use std::io::{self, BufReader, ErrorKind, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
@@ -10,63 +9,54 @@ use std::path::{Path, PathBuf};
 use rustix::io::Errno;
 use rustix::net::SendFlags;
 
-use super::socket;
+use super::locate;
 use crate::units::Pid;
 use crate::vfs::tree::Tree;
 
 const MAX_REQUEST: usize = 1024;
 const MAX_ANSWER: u32 = 16 << 20;
 
+/// The first byte of a request.
+const LIST: u8 = b'L';
+const READ: u8 = b'R';
+const LINK: u8 = b'K';
+const MARK_DIRTY: u8 = b'D';
+
+/// The bridge's own file. That of release 0.1.0 has neither it nor `MARK_DIRTY`.
+const PROTECTED_FILE: &str = "qpwatch/protected";
+
 /// Connects as the process's owner. Refuses a socket that another process serves.
 pub fn connect(pid: Pid) -> io::Result<Box<dyn Tree>> {
-    let refuse = |why: &str| io::Error::new(ErrorKind::PermissionDenied, why);
-    let stream = match UnixStream::connect_addr(&socket::address(&socket_name(pid)?)?) {
-        Err(_) if in_another_network(pid) => {
-            return Err(refuse("its bridge is in another network namespace: use `qpwatch run --watch` inside it"));
-        }
-        Err(error) if error.kind() == ErrorKind::ConnectionRefused => return Err(Errno::NOTCONN.into()),
-        connected => connected?,
-    };
-    if socket::peer(&stream)?.pid as u32 != pid.0 {
-        return Err(refuse("another process has taken the name of its bridge's socket"));
-    }
-    let mut bridge = Bridge::over(stream);
-    // The bridge hangs up on whom it will not serve, which later would look like an exit.
-    match bridge.ask(b'L', Path::new("")).map_err(|error| Errno::from_io_error(&error)) {
+    let refuse = |why: &str| Err(io::Error::new(ErrorKind::PermissionDenied, why));
+    let mut bridge = Bridge::over(locate::connect(pid)?);
+    match bridge.learn_features().map_err(|error| Errno::from_io_error(&error)) {
+        // The bridge hangs up on whom it will not serve, which later would look like an exit.
         Err(Some(Errno::NOTCONN)) if super::listens(pid) => {
-            Err(refuse("its bridge answers only its owner, and only 16 clients at once"))
+            refuse("its bridge answers only its owner, and only 16 clients at once")
         }
-        Err(Some(Errno::NOSYS)) => Err(refuse("its UCX is older than 1.12, and keeps no tree of its queues")),
+        Err(Some(Errno::NOSYS)) => refuse("its UCX is older than 1.12, and keeps no tree of its queues"),
         _ => Ok(Box::new(bridge)),
     }
-}
-
-/// The bridge knows only its own pid namespace, and its pid there.
-fn socket_name(pid: Pid) -> io::Result<String> {
-    // `hidepid` can hide a living process, so only its socket says that it has gone.
-    let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
-    let status = String::from_utf8_lossy(&status);
-    let pids = status.lines().find_map(|line| line.strip_prefix("NSpid:")).unwrap_or_default();
-    let inner: Option<u32> = pids.split_whitespace().skip(1).last().and_then(|inner| inner.parse().ok());
-    // A process that is not dumpable hides its namespaces, so ours stands in where it is the same.
-    let space = fs::read_link(inner.map_or("/proc/self/ns/pid".into(), |_| format!("/proc/{pid}/ns/pid")))?;
-    Ok(format!("{}/{}", space.display(), inner.unwrap_or(pid.0)))
-}
-
-fn in_another_network(pid: Pid) -> bool {
-    fs::read_link(format!("/proc/{pid}/ns/net"))
-        .is_ok_and(|theirs| fs::read_link("/proc/self/ns/net").is_ok_and(|ours| ours != theirs))
 }
 
 struct Bridge {
     /// `None` once the conversation has broken down, as what follows would answer other questions.
     stream: Option<BufReader<UnixStream>>,
     buffer: Vec<u8>,
+    /// A bridge that does not know `MARK_DIRTY` would hang up on it.
+    can_mark_dirty: bool,
 }
 
 impl Bridge {
     fn over(stream: UnixStream) -> Self {
-        Self { stream: Some(BufReader::with_capacity(256, stream)), buffer: Vec::new() }
+        let stream = Some(BufReader::with_capacity(256, stream));
+        Self { stream, buffer: Vec::new(), can_mark_dirty: false }
+    }
+
+    fn learn_features(&mut self) -> io::Result<()> {
+        self.ask(READ, Path::new(PROTECTED_FILE))?;
+        self.can_mark_dirty = true;
+        Ok(())
     }
 
     fn ask(&mut self, operation: u8, path: &Path) -> io::Result<&[u8]> {
@@ -107,7 +97,7 @@ impl Tree for Bridge {
         /// Far above any interface's endpoints; it keeps tiny names from multiplying in memory.
         const MAX_NAMES: usize = 1 << 20;
 
-        let names = self.ask(b'L', dir)?.split(|&byte| byte == 0).filter(|name| !name.is_empty());
+        let names = self.ask(LIST, dir)?.split(|&byte| byte == 0).filter(|name| !name.is_empty());
         let mut names: Vec<_> = names.take(MAX_NAMES + 1).collect();
         if names.len() > MAX_NAMES {
             return Err(Errno::FBIG.into());
@@ -119,18 +109,27 @@ impl Tree for Bridge {
     }
 
     fn read(&mut self, file: &Path, into: &mut [u8]) -> io::Result<usize> {
-        self.ask(b'R', file)?.read(into)
+        self.ask(READ, file)?.read(into)
     }
 
     fn link(&mut self, link: &Path) -> io::Result<PathBuf> {
-        Ok(OsStr::from_bytes(self.ask(b'K', link)?).into())
+        Ok(OsStr::from_bytes(self.ask(LINK, link)?).into())
+    }
+
+    fn mark_dirty(&mut self, iface: &Path) -> io::Result<bool> {
+        if !self.can_mark_dirty {
+            return Ok(false);
+        }
+        match self.ask(MARK_DIRTY, iface) {
+            Err(error) if Errno::from_io_error(&error) == Some(Errno::OPNOTSUPP) => Ok(false),
+            answer => answer.map(|_| true),
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use std::io::Write;
-    use std::os::unix::net::UnixListener;
 
     use super::*;
 
@@ -168,11 +167,23 @@ mod tests {
     }
 
     #[test]
-    fn a_socket_that_another_process_serves_is_refused() {
-        let mut cat = std::process::Command::new("cat").stdin(std::process::Stdio::piped()).spawn().unwrap();
-        let pid = Pid(cat.id());
-        let _stand_in = UnixListener::bind_addr(&socket::address(&socket_name(pid).unwrap()).unwrap()).unwrap();
-        assert!(connect(pid).err().unwrap().to_string().contains("another process"));
-        cat.wait().unwrap();
+    fn a_bridge_of_release_0_1_is_read_and_never_sent_a_request_that_it_would_hang_up_on() {
+        let (mut bridge, mut far) = hearing(&[(2, 0, b""), (0, 4, b"uct\0")]);
+        assert_eq!(errno(bridge.learn_features()), Some(Errno::NOENT));
+        assert!(!bridge.mark_dirty(Path::new("iface")).unwrap());
+        assert_eq!(bridge.list(Path::new("")).unwrap(), ["uct"]);
+        drop(bridge);
+        let mut requests = String::new();
+        far.read_to_string(&mut requests).unwrap();
+        assert_eq!(requests, "R/qpwatch/protected\0L/\0");
+    }
+
+    #[test]
+    fn marking_dirty_tells_done_from_impossible_and_gone() {
+        let unsupported = Errno::OPNOTSUPP.raw_os_error() as u32;
+        let (mut bridge, _far) = hearing(&[(0, 2, b"1\n"), (0, 0, b""), (unsupported, 0, b""), (2, 0, b"")]);
+        bridge.learn_features().unwrap();
+        let mut mark = || bridge.mark_dirty(Path::new("iface"));
+        assert_eq!((mark().unwrap(), mark().unwrap(), errno(mark())), (true, false, Some(Errno::NOENT)));
     }
 }

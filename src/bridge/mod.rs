@@ -1,7 +1,10 @@
-//! The preloaded bridge, from the outside. `bridge/bridge.h` has the protocol.
+//! The preloaded bridge, from the outside. `docs/bridge.md` has the protocol.
 
 mod client;
+pub mod environment;
 pub mod library;
+mod locate;
+pub mod process_state;
 pub mod socket;
 
 use std::fs;

@@ -2,13 +2,13 @@
 
 use std::ffi::OsString;
 use std::io::ErrorKind;
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 use anyhow::Context;
 
-use crate::bridge::library;
+use crate::bridge::environment::Environment;
+use crate::bridge::process_state;
 use crate::config::Config;
 use crate::daemon::watcher;
 
@@ -40,17 +40,18 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         config.daemon.state_dir = args.watch;
         return watcher::serve(config).map(|()| ExitCode::SUCCESS);
     }
-    let (program, arguments) = args.command.split_first().context("no command was given")?;
+    let program = args.command.first().context("no command was given")?;
     // Trouble with the watching is no reason to lose a job that has waited in the queue.
     if let Some(Err(error)) = args.watch.map(|dir| watch(&dir, args.config.as_deref())) {
         super::complain(&error.context("running without --watch"));
     }
-    let mut command = Command::new(program);
-    match library::preload() {
-        Ok(list) => drop(command.envs(list.map(|list| ("LD_PRELOAD", list)))),
-        Err(error) => super::complain(&error.context("running without the bridge")),
+    let mut environment = Environment::current();
+    if environment.opts_out() {
+        environment.remove_bridge();
+    } else if let Err(error) = environment.add_bridge(program) {
+        super::complain(&error.context("running without the bridge"));
     }
-    let error = command.args(arguments).exec();
+    let error = process_state::exec(&args.command, &environment.entries());
     // As a shell does.
     let code = if error.kind() == ErrorKind::NotFound { 127 } else { 126 };
     super::complain(&anyhow::Error::new(error).context(format!("cannot run {program:?}")));
@@ -65,5 +66,5 @@ fn watch(dir: &Path, config: Option<&Path>) -> anyhow::Result<()> {
     if let Some(file) = config {
         start.arg("--config").arg(file);
     }
-    watcher::join(&dir, &mut start)
+    process_state::with_waitable_children(|| watcher::join(&dir, &mut start))?
 }

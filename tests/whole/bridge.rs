@@ -1,16 +1,31 @@
 //! `qpwatch run` and the bridge, on real builds of UCX.
 
+mod client;
+mod containers;
 mod inside;
+mod races;
+mod unchanged;
 mod watch;
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::support::node::isolated;
 use crate::support::ucx::{Loader, PERFTEST_LOOP, Ucx, User, has_bridge, private_tmp, process};
 use crate::support::{Running, json, qpwatch, scratch, wait_for};
+
+/// Two listening sockets, and the file of one.
+const BRIDGE_DESCRIPTORS: usize = 3;
+/// The bridge stays above this under the usual limit of 1,024 open files, or a higher one.
+const HIGH_DESCRIPTOR: u32 = 990;
+
+fn descriptors(pid: u32) -> Vec<u32> {
+    let entries = std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten();
+    entries.map(|entry| entry.file_name().to_str().unwrap().parse().unwrap()).collect()
+}
 
 fn await_bridge(pid: u32) {
     wait_for("the bridge's thread", || has_bridge(pid).then_some(()));
@@ -26,6 +41,13 @@ fn assert_observed(mut qpwatch: Command, pids: &[u32]) {
     assert_eq!(code, 0, "{report}");
 }
 
+/// Builds one of `tests/data/bridge`.
+fn compile(source: &str, flags: &[&str], program: &Path) -> PathBuf {
+    let source = format!("{}/tests/data/bridge/{source}.c", env!("CARGO_MANIFEST_DIR"));
+    stdout(Command::new("cc").args(["-O1", "-pthread", "-o"]).arg(program).arg(source).args(flags));
+    program.into()
+}
+
 fn stdout(command: &mut Command) -> String {
     let output = command.output().unwrap();
     assert!(output.status.success(), "{output:?}");
@@ -33,6 +55,7 @@ fn stdout(command: &mut Command) -> String {
 }
 
 #[test]
+#[ignore = "needs root, FUSE and UCX"]
 fn every_build_is_observed_for_an_ordinary_user_with_no_fuse() {
     isolated(|| {
         let user = private_tmp();
@@ -53,35 +76,7 @@ fn every_build_is_observed_for_an_ordinary_user_with_no_fuse() {
 }
 
 #[test]
-fn a_rootless_container_and_an_undumpable_process_are_observed() {
-    isolated(|| {
-        let user = User::new();
-        let container = ["unshare", "-Urpfm", "--mount-proc"];
-        let contained = Loader::start(user.run().args(container).args(user.loading(Ucx::Debian, "worker wait")));
-        assert_eq!(contained.pid, 1);
-        let closed = Loader::start(user.run().args(user.loading(Ucx::Debian, "worker undumpable wait")));
-        let pids = [crate::support::node::children(contained.running.pid())[0], closed.pid];
-        pids.into_iter().for_each(await_bridge);
-        assert_observed(qpwatch(), &pids);
-    });
-}
-
-#[test]
-fn a_bridge_in_another_network_namespace_is_a_blind_spot_with_its_remedy() {
-    isolated(|| {
-        let user = User::new();
-        let mut run = user.run();
-        run.env("UCX_TLS", "posix,self").env_remove("UCX_NET_DEVICES").args(["unshare", "-Urn"]);
-        let loader = Loader::start(run.args(user.loading(Ucx::Debian, "worker thread wait")));
-        await_bridge(loader.pid);
-        let (code, report) = json(qpwatch().args(["check", "-i", "1", "--json"]));
-        let process = process(&report, loader.pid).unwrap();
-        assert_eq!((code, process["visibility"].as_str()), (3, Some("denied")), "{report}");
-        assert!(process["reason"].as_str().unwrap().contains("run --watch"), "{process}");
-    });
-}
-
-#[test]
+#[ignore = "needs root, user namespaces and UCX"]
 fn run_ends_as_its_command_does() {
     let user = User::new();
     let status = |words: &[&str]| user.run().args(words).output().unwrap().status;
@@ -95,20 +90,25 @@ fn run_ends_as_its_command_does() {
 }
 
 #[test]
+#[ignore = "needs root and UCX"]
 fn the_bridge_is_added_once_and_after_other_preloads() {
     let user = User::new();
     let mut nested = user.run();
+    nested.env("TMPDIR", user.home.path());
     nested.env("LD_PRELOAD", "libm.so.6").arg(&user.qpwatch).args(["run", "printenv", "LD_PRELOAD"]);
     let list = stdout(&mut nested);
     let [first, bridge] = list.trim().split(':').collect::<Vec<_>>()[..] else { panic!("{list}") };
     assert_eq!(first, "libm.so.6");
-    assert!(bridge.starts_with(user.home.path().join(".cache/qpwatch").to_str().unwrap()), "{bridge}");
+    assert!(bridge.starts_with(user.home.path().to_str().unwrap()), "{bridge}");
 }
 
 #[test]
+#[ignore = "needs root and UCX"]
 fn the_library_is_never_taken_from_where_others_can_write_or_where_it_is_damaged() {
     let user = User::new();
     let preload = || stdout(user.run().env("TMPDIR", user.home.path()).args(["printenv", "LD_PRELOAD"]));
+    fs::create_dir(user.home.path().join(".cache")).unwrap();
+    std::os::unix::fs::chown(user.home.path().join(".cache"), Some(User::UID), None).unwrap();
     let first = preload();
     let cache = user.home.path().join(".cache/qpwatch");
     fs::set_permissions(&cache, Permissions::from_mode(0o777)).unwrap();
@@ -121,26 +121,39 @@ fn the_library_is_never_taken_from_where_others_can_write_or_where_it_is_damaged
 }
 
 #[test]
-fn the_library_asks_for_nothing_newer_than_glibc_2_28() {
-    let library = stdout(User::new().run().args(["sh", "-c", r#"objdump -p "$LD_PRELOAD""#]));
-    let versions = library.split("GLIBC_2.").skip(1);
-    let newest = versions.map(|rest| rest.split(['.', '\n']).next().unwrap().parse::<u32>().unwrap()).max();
-    assert!(newest.unwrap() <= 28 && library.contains("libpthread.so.0"), "{library}");
+fn a_command_that_may_start_tasks_on_other_nodes_gets_the_library_from_the_home() {
+    let home = scratch();
+    fs::set_permissions(&home, Permissions::from_mode(0o700)).unwrap();
+    let preload = |program: &str, variables: &[(&str, &str)]| {
+        let mut run = qpwatch();
+        run.env_clear().env("HOME", home.path()).envs(variables.iter().copied()).arg("run");
+        stdout(run.arg(home.path().join(program)))
+    };
+    for name in ["srun", "app"] {
+        let script = home.path().join("script");
+        fs::write(&script, "#!/bin/sh\necho $LD_PRELOAD\n").unwrap();
+        stdout(Command::new("install").arg(script).arg(home.path().join(name)));
+    }
+    let in_home = |list: String| Path::new(&list).starts_with(&home);
+    assert!(in_home(preload("srun", &[])) && in_home(preload("app", &[("SLURM_JOB_NUM_NODES", "2")])));
+    assert!(!in_home(preload("app", &[("SLURM_JOB_NUM_NODES", "2"), ("SLURM_STEP_ID", "0")])));
 }
 
 #[test]
-fn the_task_prolog_adds_the_bridge_and_its_binds_once() {
+#[ignore = "needs root and binutils"]
+fn the_library_asks_for_nothing_newer_than_glibc_2_17() {
+    let library = stdout(User::new().run().args(["sh", "-c", r#"objdump -p "$LD_PRELOAD""#]));
+    let versions = library.split("GLIBC_2.").skip(1);
+    let newest = versions.map(|rest| rest.split(['.', '\n']).next().unwrap().parse::<u32>().unwrap()).max();
+    assert!(newest.unwrap() <= 17 && library.contains("libpthread.so.0"), "{library}");
+}
+
+#[test]
+#[ignore = "needs a C compiler whose warnings the project knows"]
+fn the_bridge_compiles_without_a_warning() {
+    let sources = glob::glob(concat!(env!("CARGO_MANIFEST_DIR"), "/bridge/*.c")).unwrap().flatten();
+    let mut compiler = Command::new("cc");
+    compiler.args(["-std=gnu11", "-O2", "-Wall", "-Wextra", "-Werror", "-fPIC", "-shared", "-o"]);
     let dir = scratch();
-    let library = dir.path().join("bridge.so").display().to_string();
-    let prolog = |environment: &[(&str, &str)]| {
-        let mut prolog = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/packaging/bridge/task-prolog"));
-        stdout(prolog.env_clear().env("QPWATCH_BRIDGE", &library).envs(environment.iter().copied()))
-    };
-    assert_eq!(prolog(&[]), "", "a node without the library");
-    fs::write(&library, "").unwrap();
-    assert_eq!(
-        prolog(&[("APPTAINER_BIND", "/data"), ("APPTAINERENV_LD_PRELOAD", &library)]),
-        format!("export LD_PRELOAD={library}\nexport APPTAINER_BIND=/data,{library}\n")
-    );
-    assert_eq!(["1", "True"].map(|value| prolog(&[("QPWATCH_DISABLE", value)])), ["", ""]);
+    stdout(compiler.arg(dir.path().join("bridge.so")).args(sources));
 }

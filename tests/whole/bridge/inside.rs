@@ -1,68 +1,29 @@
 //! What the bridge does, and leaves undone, inside a process.
 
-use std::io::{self, Read, Write};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixStream};
+use std::io;
 
-use rustix::process::Uid;
-
-use super::await_bridge;
+use super::client::{Client, name};
+use super::{BRIDGE_DESCRIPTORS, HIGH_DESCRIPTOR, assert_observed, await_bridge, compile, descriptors};
 use crate::support::node::{USERS, isolated};
 use crate::support::ucx::{Loader, Ucx, User, has_bridge, private_tmp, threads};
 use crate::support::{json, qpwatch, wait_for};
 
-fn name(pid: u32) -> String {
-    format!("qpwatch.1/{}/{pid}", std::fs::read_link("/proc/self/ns/pid").unwrap().display())
-}
-
 fn has_socket(pid: u32) -> bool {
     std::fs::read_to_string("/proc/self/net/unix").unwrap().contains(&format!("@{}\n", name(pid)))
-}
-
-struct Client(UnixStream);
-
-impl Client {
-    fn of(pid: u32, uid: u32) -> Self {
-        let address = SocketAddr::from_abstract_name(name(pid)).unwrap();
-        let connect = move || {
-            rustix::thread::set_thread_res_uid(None, Uid::from_raw(uid), None).unwrap();
-            UnixStream::connect_addr(&address).unwrap()
-        };
-        Self(std::thread::spawn(connect).join().unwrap())
-    }
-
-    fn owner(pid: u32) -> Self {
-        await_bridge(pid);
-        Self::of(pid, User::UID)
-    }
-
-    fn ask(&mut self, request: &str) -> io::Result<String> {
-        self.0.write_all(format!("{request}\0").as_bytes())?;
-        let mut head = [[0; 4]; 2];
-        self.0.read_exact(head.as_flattened_mut())?;
-        let [errno, length] = head.map(u32::from_ne_bytes);
-        let mut body = vec![0; length as usize];
-        self.0.read_exact(&mut body)?;
-        if errno == 0 { Ok(String::from_utf8(body).unwrap()) } else { Err(io::Error::from_raw_os_error(errno as i32)) }
-    }
-
-    fn workers(&mut self) -> io::Result<Vec<String>> {
-        Ok(self.ask("L/uct/worker")?.split_terminator('\0').map(|name| format!("/uct/worker/{name}")).collect())
-    }
 }
 
 fn start(user: &User, steps: &str) -> Loader {
     Loader::start(user.run().args(user.loading(Ucx::Debian, steps)))
 }
 
-/// With UCX mapped and never called, so that it has no thread or descriptor of its own.
-fn start_unused(user: &User, steps: &str) -> Loader {
-    let mut words = user.loading(Ucx::Debian, steps);
-    words[1] = "map".into();
-    Loader::start(user.run().args(words))
+/// `tests/data/bridge/state.c`, linked to UCX.
+fn start_linked(user: &User, steps: &str) -> Loader {
+    let program = compile("state", &["-DWITH_UCX", "-lucp", "-lucs"], &user.home.path().join("state"));
+    Loader::start(user.run().arg(program).args(steps.split(' ')))
 }
 
 #[test]
+#[ignore = "needs root and UCX"]
 fn a_process_without_ucx_or_that_opts_out_gets_no_thread_and_no_socket() {
     let user = User::new();
     let plain = Loader::start(user.run().arg(&user.loader).args(["thread", "wait"]));
@@ -75,21 +36,21 @@ fn a_process_without_ucx_or_that_opts_out_gets_no_thread_and_no_socket() {
 }
 
 #[test]
-fn a_process_that_publishes_by_itself_is_left_to_it() {
+#[ignore = "needs root, FUSE and UCX"]
+fn a_process_with_a_mount_of_its_own_is_read_through_the_bridge() {
     isolated(|| {
         let user = private_tmp();
         let _vfs = user.ucx_vfs();
-        let steps = user.loading(Ucx::Fuse, "worker wait");
-        let [under_run, untouched] =
-            [user.run(), user.command("env")].map(|mut command| Loader::start(command.args(&steps)));
-        wait_for("the bridge to bow out", || {
-            (threads(under_run.pid).len() == threads(untouched.pid).len()).then_some(())
-        });
-        assert!(!has_bridge(under_run.pid) && !has_socket(under_run.pid));
+        let loader = Loader::start(user.run().args(user.loading(Ucx::Fuse, "worker wait")));
+        let mount = format!("/tmp/ucx/{}", loader.pid);
+        wait_for("its mount", || crate::support::node::ucx_mounts().contains(&mount.clone().into()).then_some(()));
+        await_bridge(loader.pid);
+        assert_observed(qpwatch(), &[loader.pid]);
     });
 }
 
 #[test]
+#[ignore = "needs root and UCX"]
 fn it_serves_names_values_and_links_of_two_copies_of_ucx() {
     let user = User::new();
     let mut run = user.run();
@@ -97,8 +58,7 @@ fn it_serves_names_values_and_links_of_two_copies_of_ucx() {
     let mut loader = Loader::start(&mut run);
     let mut client = Client::owner(loader.pid);
     let [worker] = &client.workers().unwrap()[..] else { panic!("not one worker") };
-    let ifaces = client.ask(&format!("L{worker}/iface")).unwrap();
-    let iface = format!("{worker}/iface/{}", ifaces.split('\0').next().unwrap());
+    let iface = client.list(&format!("{worker}/iface")).unwrap().remove(0);
     client.ask(&format!("L{iface}")).unwrap();
     assert!(client.ask(&format!("K{iface}/memory_domain")).unwrap().contains("component/"));
     assert_eq!(client.ask("R/ucs/global_opts/log_level").unwrap(), "ERROR\n");
@@ -108,6 +68,7 @@ fn it_serves_names_values_and_links_of_two_copies_of_ucx() {
 }
 
 #[test]
+#[ignore = "needs root, user namespaces and UCX"]
 fn it_answers_only_its_owner() {
     let user = User::new();
     let loader = start(&user, "worker wait");
@@ -116,12 +77,13 @@ fn it_answers_only_its_owner() {
         assert!(Client::of(loader.pid, other).workers().is_err(), "uid {other}");
     }
     // With no uid mapped, the owner and all others look alike from inside.
-    let unmapped = Loader::start(user.run().args(["unshare", "-U"]).args(user.loading(Ucx::Debian, "thread wait")));
+    let unmapped = Loader::start(user.run().args(["unshare", "-U"]).args(user.loading(Ucx::Debian, "worker wait")));
     await_bridge(unmapped.pid);
     assert!(Client::of(unmapped.pid, USERS[1]).ask("L/").is_err());
 }
 
 #[test]
+#[ignore = "needs root and UCX"]
 fn bad_requests_and_too_many_clients_cost_only_their_connections() {
     let user = User::new();
     let mut loader = start(&user, "worker wait");
@@ -134,6 +96,7 @@ fn bad_requests_and_too_many_clients_cost_only_their_connections() {
 }
 
 #[test]
+#[ignore = "needs root and UCX"]
 fn forks_and_the_exit_go_well_while_it_is_read_without_pause() {
     let user = User::new();
     for _ in 0..5 {
@@ -148,12 +111,13 @@ fn forks_and_the_exit_go_well_while_it_is_read_without_pause() {
 }
 
 #[test]
+#[ignore = "needs root and UCX"]
 fn a_child_of_fork_and_the_program_after_exec_get_a_bridge_of_their_own() {
     let user = User::new();
     let mut run = user.run();
     let conda = user.loading(Ucx::Conda, "worker wait");
-    run.args(user.loading(Ucx::Debian, "worker wait exec")).arg(&user.loader).arg("map").arg(&conda[2]);
-    run.args(["thread", "wait", "detach"]).args(&conda[1..]);
+    run.args(user.loading(Ucx::Debian, "worker wait exec")).args(&conda).arg("detach");
+    run.args(&user.loading(Ucx::Wheel, "worker wait")[1..]);
     let mut loader = Loader::start(&mut run);
     let parent = loader.pid;
     let mut before = Client::owner(parent);
@@ -165,11 +129,12 @@ fn a_child_of_fork_and_the_program_after_exec_get_a_bridge_of_their_own() {
 
     loader.advance();
     assert_ne!(loader.pid, parent);
-    assert_eq!(Client::owner(loader.pid).workers().unwrap().len(), 1);
+    assert_eq!(Client::owner(loader.pid).workers().unwrap().len(), 2, "its own, and the copy of its parent's");
     wait_for("the parent's socket to close", || (!has_socket(parent)).then_some(()));
 }
 
 #[test]
+#[ignore = "needs root and UCX"]
 fn a_forked_helper_is_not_taken_for_a_rank() {
     isolated(|| {
         let user = User::new();
@@ -183,14 +148,16 @@ fn a_forked_helper_is_not_taken_for_a_rank() {
 }
 
 #[test]
+#[ignore = "needs root and UCX"]
 fn a_program_that_ends_its_main_thread_first_still_exits() {
     let user = User::new();
-    let mut loader = start_unused(&user, "thread wait end-main");
+    let mut loader = start_linked(&user, "start stop wait end-main");
     Client::owner(loader.pid).ask("L/").unwrap();
     assert!(loader.finish().success());
 }
 
 #[test]
+#[ignore = "needs root and musl"]
 fn a_program_linked_with_musl_runs_without_a_bridge() {
     let user = User::new();
     let script = "echo 'int main(void) { return 42; }' | musl-gcc -x c -o program - && exec ./program";
@@ -199,13 +166,55 @@ fn a_program_linked_with_musl_runs_without_a_bridge() {
 }
 
 #[test]
+#[ignore = "needs root and UCX"]
 fn descriptors_that_the_program_closes_and_reuses_are_left_alone() {
     let user = User::new();
-    let mut loader = start_unused(&user, "thread wait reuse-descriptors wait check-descriptors exec true");
+    let mut loader = start_linked(&user, "start stop wait fill-descriptors wait check-descriptors");
     let mut client = Client::owner(loader.pid);
     client.ask("L/").unwrap();
     loader.advance();
     assert!(client.ask("L/").is_err());
     wait_for("the bridge to give up", || (!has_bridge(loader.pid)).then_some(()));
-    assert!(loader.finish().success());
+    assert_eq!(loader.finish().code(), Some(42));
+}
+
+#[test]
+#[ignore = "needs root and UCX"]
+fn a_program_that_closes_every_descriptor_before_it_starts_ucx_is_served() {
+    let user = User::new();
+    for steps in ["wait close-all start wait", "start stop wait close-all start wait"] {
+        let mut loader = start_linked(&user, steps);
+        loader.advance();
+        assert_eq!(Client::owner(loader.pid).workers().unwrap().len(), 1, "{steps}");
+    }
+}
+
+#[test]
+#[ignore = "needs root and UCX"]
+fn clients_take_no_low_descriptor() {
+    let user = User::new();
+    let loader = start_linked(&user, "start stop close-all start stop wait");
+    let mut clients = [Client::owner(loader.pid), Client::owner(loader.pid)];
+    for client in &mut clients {
+        client.ask("L/").unwrap();
+    }
+    let (low, high): (Vec<u32>, Vec<u32>) =
+        descriptors(loader.pid).into_iter().partition(|number| *number < HIGH_DESCRIPTOR);
+    assert_eq!((low, high.len()), (vec![0, 1, 2], BRIDGE_DESCRIPTORS + clients.len()));
+}
+
+#[test]
+#[ignore = "needs root, user namespaces and UCX"]
+fn a_container_whose_main_thread_has_ended_is_observed() {
+    isolated(|| {
+        let user = User::new();
+        let mut run = user.run();
+        run.args(["unshare", "-Urpfm", "--mount-proc"]).args(user.loading(Ucx::Debian, "worker wait end-main"));
+        let mut container = Loader::start(&mut run);
+        let pid = crate::support::node::children(container.running.pid())[0];
+        drop(container.running.0.stdin.take());
+        let state = || procfs::process::Process::new(pid as i32).unwrap().stat().unwrap().state;
+        wait_for("the main thread's end", || (state() == 'Z').then_some(()));
+        assert_observed(qpwatch(), &[pid]);
+    });
 }

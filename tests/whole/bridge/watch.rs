@@ -1,6 +1,7 @@
 //! `run --watch`: watching with no root and no daemon.
 
 use std::fs::{self, File};
+use std::io::Write;
 use std::process::Stdio;
 
 use crate::support::node::{children, fake_vfs, for_all_users, isolated};
@@ -13,6 +14,7 @@ fn watchers() -> usize {
 }
 
 #[test]
+#[ignore = "needs root and UCX"]
 fn one_watcher_serves_all_ranks_and_ends_with_the_last() {
     isolated(|| {
         let user = User::new();
@@ -41,6 +43,7 @@ fn one_watcher_serves_all_ranks_and_ends_with_the_last() {
 }
 
 #[test]
+#[ignore = "needs root, FUSE and UCX"]
 fn a_stall_goes_to_standard_error_and_into_the_summary() {
     isolated(|| {
         let user = User::new();
@@ -67,6 +70,36 @@ fn a_stall_goes_to_standard_error_and_into_the_summary() {
 }
 
 #[test]
+#[ignore = "needs root, FUSE and UCX"]
+fn a_ranks_standard_error_ends_with_it_and_events_go_on_to_another_ranks() {
+    isolated(|| {
+        let user = User::new();
+        let at = |name| user.home.path().join(name);
+        fs::write(at("quick.toml"), "[watch]\ninterval = 0.2\nstuck_after = 2\n").unwrap();
+        let watched = || {
+            let mut run = user.run();
+            run.args(["--watch", "seen", "--config", "quick.toml"]).env("SLURM_JOB_ID", "79");
+            run
+        };
+        let mut first = Loader::start(watched().arg(&user.loader).arg("wait").stderr(Stdio::piped()));
+        // The second rank becomes one that stalls, once it is told to go on.
+        let mut second = watched();
+        second.arg(&user.loader).args(["wait", "exec"]).arg(for_all_users(fake_vfs(), user.home.path()));
+        second.args(["stall", "--single", "-p", "trees"]).stderr(File::create(at("stderr")).unwrap());
+        let second = Loader::start(&mut second);
+
+        let mut stderr = first.running.0.stderr.take().unwrap();
+        assert!(first.finish().success());
+        let reading = std::thread::spawn(move || std::io::copy(&mut stderr, &mut std::io::sink()));
+        wait_for("the end of the first rank's standard error", || reading.is_finished().then_some(()));
+
+        writeln!(second.running.0.stdin.as_ref().unwrap()).unwrap();
+        wait_for("the event", || fs::read_to_string(at("stderr")).unwrap().contains("stuck").then_some(()));
+    });
+}
+
+#[test]
+#[ignore = "needs root and UCX"]
 fn the_command_runs_even_if_the_watching_cannot() {
     let user = User::new();
     fs::write(user.home.path().join("bad.toml"), "[watch]\nstuck_afer = 2\n").unwrap();
