@@ -1,5 +1,6 @@
 //! Real UCX and its mlx5 transports on the software adapter, which `docs/adapter.md` describes.
 
+mod demo;
 mod harm;
 mod legacy;
 mod mpi;
