@@ -50,6 +50,7 @@ struct client {
     int socket, async_events;
     pid_t pid;    /* as the server sees it */
     pid_t thread; /* through which its memory is reached */
+    bool has_exited; /* its memory goes before its socket closes */
     enum fault fault;
 };
 

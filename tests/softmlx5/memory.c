@@ -28,8 +28,11 @@ static size_t transfer(typeof(process_vm_readv) *copy, struct client *client, co
                        const struct iovec *there, int count)
 {
     ssize_t copied = copy(client->thread, here, count, there, count, 0);
-    if (copied < 0 && errno == ESRCH && switch_thread(client))
+    client->has_exited = copied < 0 && errno == ESRCH;
+    if (client->has_exited && switch_thread(client)) {
         copied = copy(client->thread, here, count, there, count, 0);
+        client->has_exited = copied < 0 && errno == ESRCH;
+    }
     return MAX(copied, 0);
 }
 

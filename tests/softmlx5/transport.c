@@ -176,7 +176,12 @@ int execute(struct qp *qp, struct wqe *wqe)
     struct qp *to = route(qp, wqe);
     bool needs_receive = operation == SEND || wqe->opcode == MLX5_OPCODE_RDMA_WRITE_IMM;
     struct rq *rq = to && needs_receive ? posted_receive(to) : NULL;
-    if (to && (rq || !needs_receive))
-        return move_data(qp, to, rq, wqe);
+    if (to && (rq || !needs_receive)) {
+        int outcome = move_data(qp, to, rq, wqe);
+        if (outcome == DONE || !to->object.client->has_exited)
+            return outcome;
+        /* A dead peer sends no error. It just does not answer. */
+        to = NULL;
+    }
     return qp->transport == UD ? lose_datagram(qp, to) : retry(qp, to);
 }

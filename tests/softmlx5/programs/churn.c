@@ -49,16 +49,9 @@ static void close_all(void)
     void *requests[SIDES * ENDPOINTS_EACH];
     for (int i = 0; i < SIDES * ENDPOINTS_EACH; i++)
         requests[i] = ucp_ep_close_nbx(endpoints[i % SIDES][i / SIDES], &(ucp_request_param_t){0});
-    for (int i = 0; i < SIDES * ENDPOINTS_EACH; i++) {
-        if (!UCS_PTR_IS_PTR(requests[i])) {
-            check(UCS_PTR_STATUS(requests[i]), "ucp_ep_close_nbx");
-            continue;
-        }
-        while (ucp_request_check_status(requests[i]) == UCS_INPROGRESS)
+    for (int i = 0; i < SIDES * ENDPOINTS_EACH; i++)
+        while (!has_finished(requests[i]))
             progress_both();
-        check(ucp_request_check_status(requests[i]), "closing an endpoint");
-        ucp_request_free(requests[i]);
-    }
 }
 
 static void run_round(void)

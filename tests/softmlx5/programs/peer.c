@@ -5,6 +5,7 @@
  *
  *   address FILE   writes the worker's address
  *   connect FILE   makes an endpoint to that address, and sends one message
+ *   close          closes the worker's endpoints
  *   send N         posts N messages on each of the worker's endpoints
  *   stream         keeps sending on each of them, a few thousand messages a second
  *   wait           only polls
@@ -73,6 +74,15 @@ static void connect_to(const char *path)
     send_message(&current->worker, endpoint);
 }
 
+static void close_all(void)
+{
+    while (current->count > 0) {
+        void *request = ucp_ep_close_nbx(current->endpoints[--current->count], &(ucp_request_param_t){0});
+        while (!has_finished(request))
+            progress(&current->worker, 10);
+    }
+}
+
 static void send_on_each(int messages)
 {
     for (int i = 0; i < messages * current->count; i++)
@@ -129,6 +139,8 @@ static void obey(const char *line)
         write_address(argument);
     } else if (strcmp(verb, "connect") == 0) {
         connect_to(argument);
+    } else if (strcmp(verb, "close") == 0) {
+        close_all();
     } else if (strcmp(verb, "send") == 0) {
         send_on_each(atoi(argument));
     } else if (strcmp(verb, "stream") == 0) {

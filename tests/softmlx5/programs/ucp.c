@@ -58,6 +58,17 @@ ucp_ep_h open_endpoint(struct worker *worker, const ucp_address_t *address, bool
     return endpoint;
 }
 
+bool has_finished(void *request)
+{
+    ucs_status_t status = UCS_PTR_IS_PTR(request) ? ucp_request_check_status(request) : UCS_PTR_STATUS(request);
+    if (status == UCS_INPROGRESS)
+        return false;
+    check(status, "a request");
+    if (UCS_PTR_IS_PTR(request))
+        ucp_request_free(request);
+    return true;
+}
+
 static void on_sent(void *request, ucs_status_t status, void *argument)
 {
     struct worker *worker = argument;

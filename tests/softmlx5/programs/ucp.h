@@ -22,6 +22,9 @@ void close_worker(struct worker *);
 /* With `handle_errors`, the process outlives a failed endpoint, and UCX sends keepalives on it. */
 ucp_ep_h open_endpoint(struct worker *, const ucp_address_t *, bool handle_errors);
 
+/* Whether the operation that gave this has ended. If so, the request is freed. */
+bool has_finished(void *request);
+
 /* Posts a message of 8 bytes. */
 void send_message(struct worker *, ucp_ep_h);
 

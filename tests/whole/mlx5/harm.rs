@@ -78,37 +78,44 @@ fn address_sanitizer_sees_no_use_of_freed_memory_through_the_bridge() {
     });
 }
 
-/// With this byte, a freed UD endpoint reads as open and as owed an acknowledgement.
+/// With this byte, a freed UD endpoint reads as one that is open.
 fn overwriting_freed_memory(job: Job) -> Job {
     job.env(("MALLOC_PERTURB_", "166")).env(("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0"))
 }
 
-/// RC wires up over UD endpoints, and then closes them. UCX lists those again while they linger, and frees them
-/// without taking them out of its tree.
+/// UCX lists a closed UD endpoint again while it lingers, and then frees it without taking it out of the tree.
+/// That needs the interface to stay in use, which one open endpoint sees to.
 fn outlive_lingering_ud_endpoints(job: Job) {
     let job = job.env(("UCX_UD_LINGER_TIMEOUT", "5s"));
+    let watchers = ["true", "false"].map(|direct| Watcher::start(&format!("cpu_budget = 10\ndirect = {direct}")));
     let (mut sender, mut receiver) = job.pair();
     for _ in 0..7 {
         sender.connect(&mut receiver);
     }
-    let watcher = Watcher::start(EAGER);
+    sender.tell("close");
+    sender.connect(&mut receiver);
     sender.tell("stream");
-    watcher.wait_for_qp(sender.pid, "active");
+    for watcher in &watchers {
+        watcher.wait_for_qp(sender.pid, "active");
+    }
 
-    let end = Instant::now() + Duration::from_secs(20);
+    // They are freed after 5 to 9 s.
+    let end = Instant::now() + Duration::from_secs(18);
     while Instant::now() < end {
         assert_eq!([sender.exit_status(), receiver.exit_status()], [None, None]);
-        assert_eq!(watcher.event_kinds(), [""; 0]);
-        std::thread::sleep(Duration::from_millis(500));
+        std::thread::sleep(Duration::from_millis(200));
     }
-    let report = watcher.report();
-    assert!(report["status"] == "ok" && report["complete"] == true, "{report}");
+    for watcher in &watchers {
+        assert_eq!(watcher.event_kinds(), [""; 0]);
+        let report = watcher.report();
+        assert!(report["status"] == "ok" && report["complete"] == true, "{report}");
+    }
 }
 
 #[test]
 #[ignore = "needs root and the UCX builds of tests/setup"]
 fn a_freed_ud_endpoint_whose_memory_is_reused_is_not_stuck() {
-    with_adapter(|| outlive_lingering_ud_endpoints(overwriting_freed_memory(Job::new(Ucx::Conda, Transport::Rc))));
+    with_adapter(|| outlive_lingering_ud_endpoints(overwriting_freed_memory(Job::new(Ucx::Conda, Transport::Ud))));
 }
 
 #[test]
@@ -117,6 +124,6 @@ fn a_freed_ud_endpoint_whose_memory_is_unmapped_crashes_no_process() {
     // Whatever does not fit in a gap of the heap gets pages of its own, which `free` unmaps.
     let own_pages = "glibc.malloc.mmap_threshold=0:glibc.malloc.top_pad=0:glibc.malloc.tcache_count=0";
     with_adapter(|| {
-        outlive_lingering_ud_endpoints(Job::new(Ucx::Conda, Transport::Rc).env(("GLIBC_TUNABLES", own_pages)))
+        outlive_lingering_ud_endpoints(Job::new(Ucx::Conda, Transport::Ud).env(("GLIBC_TUNABLES", own_pages)))
     });
 }

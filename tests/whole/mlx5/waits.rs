@@ -62,13 +62,15 @@ fn a_receiver_that_is_out_of_buffers_is_a_warning_until_quiet_after() {
         let job = Job::new(Ucx::Debian, Transport::Rc);
         let watcher = Watcher::start("quiet_after = 10");
         let (mut sender, mut receiver) = job.pair();
-        for _ in 0..11 {
+        for _ in 0..23 {
             sender.connect(&mut receiver);
         }
-        sender.tell("stream");
-        watcher.wait_for_qp(sender.pid, "active");
+        sender.tell("send 100");
+        wait_for("the first messages", || (receiver.tell("status").received == 24 * 101).then_some(()));
+        watcher.wait_until_idle(sender.pid);
 
         receiver.tell("compute 0");
+        sender.tell("send 400");
         let first = wait_for("an event", || watcher.daemon.events().into_iter().next());
         assert_eq!([&first["event"], &first["cause"]], ["unconfirmed", "receiver-not-ready"], "{first}");
         let named = &control(&format!("list qp {}", first["qp_num"].as_str().unwrap()))[0];
