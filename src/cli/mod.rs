@@ -130,7 +130,7 @@ fn print_json(value: &impl serde::Serialize) -> anyhow::Result<()> {
 /// Prints a report for scripts or for people, and gives its exit code.
 fn print_report(report: &Report, json: bool, all: bool) -> anyhow::Result<ExitCode> {
     if json {
-        print_json(report)?
+        print(&report::json::lines(report)?)?
     } else {
         print(&report::print::report(report, all))?
     }

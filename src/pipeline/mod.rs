@@ -175,6 +175,7 @@ fn search(config: &Config, rules: &Rules, keeps_port_record: bool) -> anyhow::Re
         sysfs: absolute(config.sysfs())?,
         exclude_users: rules.watch.exclude_users.clone(),
         exclude_commands: rules.watch.exclude_commands.clone(),
+        job_variables: rules.watch.job_variables.clone(),
         period: interval.clamp(Duration::from_millis(200), Duration::from_secs(1)),
         ports,
     })

@@ -4,6 +4,7 @@ pub mod event;
 #[cfg(test)]
 pub mod example;
 pub mod explanation;
+pub mod json;
 pub mod legacy;
 pub mod port;
 pub mod print;

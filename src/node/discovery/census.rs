@@ -77,6 +77,8 @@ impl Entry {
 
 pub struct Census {
     pub own: Identity,
+    /// The site's variables that name a job.
+    pub job_variables: Vec<String>,
     pub entries: BTreeMap<Pid, Entry>,
     /// The mount namespaces of the processes that were looked at in this round.
     pub visited: BTreeSet<u64>,
@@ -94,6 +96,7 @@ impl Census {
     pub fn new() -> Self {
         Self {
             own: Identity::read("self").unwrap_or_default(),
+            job_variables: Vec::new(),
             entries: BTreeMap::new(),
             visited: BTreeSet::new(),
             listed: BTreeMap::new(),
@@ -203,7 +206,8 @@ impl Census {
             let (start, labelled, sysfs, answers) =
                 (entry.stat.start, entry.followed.is_some(), PathBuf::from(sysfs), self.answers.0.clone());
             entry.asked = awaited.insert(pid);
-            pool.submit(move || _ = answers.send((pid, start, Details::read(pid, &sysfs, labelled))));
+            let variables = self.job_variables.clone();
+            pool.submit(move || _ = answers.send((pid, start, Details::read(pid, &sysfs, &variables, labelled))));
         }
         let (begun, mut changed) = (Instant::now(), false);
         loop {

@@ -69,11 +69,7 @@ pub struct Details {
 }
 
 impl Details {
-    pub fn read(pid: Pid, sysfs: &Path, labelled: bool) -> Self {
-        Self::of(pid, sysfs, &[], labelled)
-    }
-
-    pub fn of(pid: Pid, sysfs: &Path, job_variables: &[String], labelled: bool) -> Self {
+    pub fn read(pid: Pid, sysfs: &Path, job_variables: &[String], labelled: bool) -> Self {
         let code = CodeMap::read(pid).ok();
         let has = |names: &[&str]| {
             code.as_ref().is_some_and(|code| {

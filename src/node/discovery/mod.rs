@@ -35,6 +35,7 @@ pub struct Search {
     pub sysfs: OsString,
     pub exclude_users: Vec<String>,
     pub exclude_commands: Vec<String>,
+    pub job_variables: Vec<String>,
     pub period: Duration,
     pub ports: super::ports::Setup,
 }
@@ -117,6 +118,7 @@ impl Discovery {
     /// One round. `None` when nothing can have changed, which is cheap to tell.
     pub fn search(&mut self) -> Option<Findings> {
         self.round += 1;
+        self.census.job_variables.clone_from(&self.search.job_variables);
         let whole_node = self.search.parents.is_empty();
         let mut changed = std::mem::take(&mut self.changed);
         changed |= self.parents.update(&self.search.parents, &self.pool);
