@@ -17,12 +17,17 @@ pub enum Verb {
     Saturate,
     Stall,
     Recover,
+    Fail,
     Keepalive,
+    RequestCredits,
     Close,
+    Linger,
+    Free,
     Relocate,
     Qps,
     Add,
     AddStalled,
+    AddUnlisted,
     Churn,
     Wedge,
     Release,
@@ -39,7 +44,21 @@ impl Verb {
 
     fn takes_a_qp(self) -> bool {
         use Verb::*;
-        matches!(self, Idle | Stream | Saturate | Stall | Recover | Keepalive | Close | Relocate | Qps)
+        matches!(
+            self,
+            Idle | Stream
+                | Saturate
+                | Stall
+                | Recover
+                | Fail
+                | Keepalive
+                | RequestCredits
+                | Close
+                | Linger
+                | Free
+                | Relocate
+                | Qps
+        )
     }
 }
 

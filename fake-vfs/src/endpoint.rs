@@ -2,9 +2,11 @@
 
 use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 
-use fake_vfs::{Content, Counter, SendQueue, Transport, Ucx};
+use fake_vfs::{Content, Counter, SendQueue, Transport, UD_CLOSED, UD_OPEN, Ucx};
 use fastrand::Rng;
 use serde::{Deserialize, Serialize};
+
+use crate::ring::Ring;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
@@ -28,22 +30,37 @@ pub struct Endpoint {
     rng: Rng,
     /// Atomic, so that the compiler keeps stores which only another process reads.
     object: Box<[AtomicU16]>,
+    /// On verbs, the `ibv_qp` that holds its number.
+    verbs_qp: Option<Box<[u32; 16]>>,
+    /// A DCI's entries.
+    ring: Option<Ring>,
+    /// A UD endpoint that is closed and not freed yet.
+    lingering: bool,
 }
 
 impl Endpoint {
-    /// An endpoint that has sent nothing yet.
-    pub fn new(transport: Transport, ucx: Ucx, qp_num: u32, burst: u16, mut rng: Rng) -> Self {
+    /// An endpoint that has sent nothing yet. `iface` is its interface's address.
+    pub fn new(transport: Transport, ucx: Ucx, iface: usize, qp_num: u32, burst: u16, mut rng: Rng) -> Self {
         let words = if transport == Transport::RcVerbs { 56 } else { 136 };
-        let object: Box<[AtomicU16]> = (0..words).map(|_| AtomicU16::new(filler(&mut rng))).collect();
-        let queue = SendQueue::new(transport, filler(&mut rng));
-        let endpoint = Self { queue, qp_num, traffic: Traffic::Idle, stalled: false, ucx, burst, rng, object };
-        if transport.is_mlx5() {
-            let bytes = qp_num.to_ne_bytes();
-            endpoint.store(16, u16::from_ne_bytes([bytes[0], bytes[1]]));
-            endpoint.store(17, u16::from_ne_bytes([bytes[2], bytes[3]]));
+        let endpoint = Self {
+            object: (0..words).map(|_| AtomicU16::new(filler(&mut rng))).collect(),
+            queue: SendQueue::new(transport, filler(&mut rng)),
+            verbs_qp: (transport == Transport::RcVerbs).then(|| verbs_qp(qp_num)),
+            ring: (transport == Transport::DcMlx5).then(Ring::new),
+            qp_num,
+            traffic: Traffic::Idle,
+            stalled: false,
+            lingering: false,
+            ucx,
+            burst,
+            rng,
+        };
+        endpoint.store_bytes(0, &iface.to_ne_bytes());
+        if let Some(qp) = &endpoint.verbs_qp {
+            endpoint.store_bytes(4, &qp.as_ptr().expose_provenance().to_ne_bytes());
         }
-        if transport == Transport::Ud {
-            endpoint.store(14, 0x198);
+        if transport.is_mlx5() {
+            endpoint.store_bytes(endpoint.base() + 16, &qp_num.to_ne_bytes());
         }
         endpoint.mirror();
         endpoint
@@ -73,7 +90,16 @@ impl Endpoint {
     }
 
     pub fn text(&self, content: Content) -> String {
-        self.ucx.text(content, &self.queue, self.qp_num)
+        match (content, &self.ring) {
+            (Content::RingStart, Some(ring)) => format!("{:#x}\n", ring.addresses().start),
+            (Content::RingEnd, Some(ring)) => format!("{:#x}\n", ring.addresses().end),
+            (Content::Flags, _) => format!("{:#x}\n", self.flags()),
+            _ => self.ucx.text(content, &self.queue, self.qp_num),
+        }
+    }
+
+    fn flags(&self) -> u16 {
+        if self.lingering { UD_CLOSED } else { UD_OPEN }
     }
 
     pub fn set_traffic(&mut self, traffic: Traffic) {
@@ -90,10 +116,40 @@ impl Endpoint {
     }
 
     pub fn recover(&mut self) {
-        self.stalled = false;
-        self.queue.drain();
+        match std::mem::take(&mut self.stalled) {
+            true => self.queue.recover(),
+            false => self.queue.drain(),
+        }
         self.advance();
         self.mirror();
+    }
+
+    pub fn fail(&mut self) {
+        (self.traffic, self.stalled) = (Traffic::Idle, false);
+        self.queue.fail();
+        self.mirror();
+    }
+
+    /// A DCI asks for flow-control credits, as it does for a blocked endpoint. The request completes.
+    pub fn request_credits(&mut self) {
+        let Some(ring) = &self.ring else { return };
+        self.queue.post(2, true);
+        ring.write_credit_request(self.queue.counter(Counter::PrevSwPi) as u16);
+        self.queue.drain();
+    }
+
+    /// Closes a UD endpoint, which stays in memory and in the tree.
+    pub fn linger(&mut self) {
+        self.set_traffic(Traffic::Idle);
+        self.lingering = true;
+        self.mirror();
+    }
+
+    /// Frees it and leaves its directory. The heap's next user leaves bytes that look like a stall.
+    pub fn free(&mut self) {
+        self.lingering = false;
+        self.stall();
+        self.store_bytes(0, &self.address().to_ne_bytes());
     }
 
     pub fn keepalive(&mut self) {
@@ -127,6 +183,9 @@ impl Endpoint {
     /// Copies the counters into the object, each at a place that differs from one version and build to the next.
     fn mirror(&self) {
         for (_, content) in self.ucx.files(self.queue.transport()) {
+            if *content == Content::Flags {
+                self.store(14, self.flags());
+            }
             let Content::Counter(counter) = *content else { continue };
             let word = match counter {
                 Counter::Unsignaled | Counter::Psn => 0,
@@ -144,10 +203,27 @@ impl Endpoint {
         self.store(8, 512 - self.queue.counter(Counter::SwPi) as u16 % 512);
     }
 
-    fn store(&self, word: usize, value: u16) {
-        let base = 12 + 4 * usize::from(self.ucx.minor % 5) + 2 * usize::from(self.ucx.assertions);
-        self.object[base + word].store(value, Relaxed);
+    /// The first word after the pointers that every build has in the same place.
+    fn base(&self) -> usize {
+        12 + 4 * usize::from(self.ucx.minor % 5) + 2 * usize::from(self.ucx.assertions)
     }
+
+    fn store(&self, word: usize, value: u16) {
+        self.object[self.base() + word].store(value, Relaxed);
+    }
+
+    fn store_bytes(&self, first_word: usize, bytes: &[u8]) {
+        for (word, pair) in self.object[first_word..].iter().zip(bytes.as_chunks().0) {
+            word.store(u16::from_ne_bytes(*pair), Relaxed);
+        }
+    }
+}
+
+/// libibverbs keeps a QP's number at byte 52.
+fn verbs_qp(qp_num: u32) -> Box<[u32; 16]> {
+    let mut qp = Box::new([0; 16]);
+    qp[13] = qp_num;
+    qp
 }
 
 /// What a heap holds: mostly zeros, some small numbers, and pieces of pointers.

@@ -9,19 +9,28 @@ pub struct Ucx {
     pub assertions: bool,
 }
 
+/// The `flags` of a UD endpoint that is connected, and of one that is closed.
+pub const UD_OPEN: u16 = 0x198;
+pub const UD_CLOSED: u16 = 0x199;
+
 /// What a file shows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Content {
     Counter(Counter),
     QpNum,
+    /// The bounds of an mlx5 queue's entries.
+    RingStart,
+    RingEnd,
+    /// A UD endpoint's, which say whether it is closed.
+    Flags,
     Fixed(&'static str),
 }
 
 /// In the order in which a post writes them. `hw_ci` is last, as most builds lack it.
 const MLX5: &[(&str, Content)] = &[
     ("qp_num", Content::QpNum),
-    ("qstart", Content::Fixed("0x7f3a5c200000")),
-    ("qend", Content::Fixed("0x7f3a5c210000")),
+    ("qstart", Content::RingStart),
+    ("qend", Content::RingEnd),
     ("bb_max", Content::Counter(Counter::BbMax)),
     ("prev_sw_pi", Content::Counter(Counter::PrevSwPi)),
     ("sw_pi", Content::Counter(Counter::SwPi)),
@@ -40,7 +49,7 @@ const VERBS: &[(&str, Content)] = &[
 const UD: &[(&str, Content)] = &[
     ("ep_id", Content::Fixed("0")),
     ("dest_ep_id", Content::Fixed("0")),
-    ("flags", Content::Fixed("0x198")),
+    ("flags", Content::Flags),
     ("tx/psn", Content::Counter(Counter::Psn)),
     ("tx/acked_psn", Content::Counter(Counter::AckedPsn)),
     ("tx/max_psn", Content::Fixed("6")),
@@ -64,12 +73,15 @@ impl Ucx {
         }
     }
 
-    /// The text of a file, with its newline.
+    /// The text of a file, with its newline, for an open endpoint whose entries are not in memory.
     pub fn text(self, content: Content, queue: &SendQueue, qp_num: u32) -> String {
         match content {
             Content::Counter(counter) => format!("{}\n", queue.counter(counter)),
             Content::QpNum if self.minor >= 14 => format!("{qp_num:#x}\n"),
             Content::QpNum => format!("{qp_num:x}\n"),
+            Content::RingStart => "0x1000\n".into(),
+            Content::RingEnd => "0x9000\n".into(),
+            Content::Flags => format!("{UD_OPEN:#x}\n"),
             Content::Fixed(text) => format!("{text}\n"),
         }
     }

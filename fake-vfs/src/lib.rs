@@ -14,5 +14,5 @@
 mod files;
 mod queue;
 
-pub use files::{Content, Ucx};
+pub use files::{Content, UD_CLOSED, UD_OPEN, Ucx};
 pub use queue::{Counter, SendQueue, Transport};

@@ -7,6 +7,7 @@ mod mount;
 mod node;
 mod plain;
 mod rank;
+mod ring;
 mod scenario;
 mod state;
 mod tree;
@@ -22,8 +23,9 @@ use scenario::{Mode, Overrides, Scenario};
 const AFTER_HELP: &str = "\
 Commands on standard input, one a line, each answered by a line of JSON:
   VERB [RANK[:QP]]    RANK and QP count from 0, and default to `all`
-  for QPs:    idle stream saturate stall recover keepalive relocate close qps
-  for ranks:  add add-stalled churn wedge release compute rest status exit
+  for QPs:    idle stream saturate stall recover fail keepalive request-credits
+              relocate close linger free qps
+  for ranks:  add add-stalled add-unlisted churn wedge release compute rest status exit
 
 Example:
   fake-vfs stall -p /tmp/demo &

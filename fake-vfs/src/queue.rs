@@ -131,6 +131,26 @@ impl SendQueue {
         while self.complete() {}
     }
 
+    /// The QP fails. Every send gets an error completion, signalled or not, and UCX resets a DCI.
+    pub fn fail(&mut self) {
+        self.drain();
+        self.last_completed = self.last_posted;
+        if self.transport == Transport::DcMlx5 {
+            *self = Self { completed: self.completed, ..Self::new(self.transport, self.last_signalled) };
+        }
+    }
+
+    /// A stall ends well: what was owed completes, and so does the next send.
+    pub fn recover(&mut self) {
+        self.drain();
+        self.post(1, true);
+        self.drain();
+        // Verbs shows new work only by the unsignalled sends that it leaves behind.
+        if self.transport == Transport::RcVerbs {
+            (0..7).for_each(|_| _ = self.post(1, false));
+        }
+    }
+
     /// Stands for a long healthy run, whose last send was signalled, had this index and has completed.
     pub fn run_to(&mut self, index: u16) {
         self.drain();

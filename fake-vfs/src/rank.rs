@@ -125,10 +125,16 @@ impl Rank {
             Verb::Stall => self.change(command, Endpoint::stall)?,
             Verb::Recover => self.change(command, Endpoint::recover)?,
             Verb::Keepalive => self.change(command, Endpoint::keepalive)?,
+            Verb::Fail => self.change(command, Endpoint::fail)?,
+            Verb::RequestCredits => self.change(command, Endpoint::request_credits)?,
+            Verb::Linger => self.change(command, Endpoint::linger)?,
+            Verb::Free => self.change(command, Endpoint::free)?,
             Verb::Relocate => self.change(command, Endpoint::relocate)?,
             Verb::Close => self.chosen(command)?.into_iter().for_each(|id| self.shared.lock().tree.close(id)),
             Verb::Qps => answer["qps"] = self.chosen(command)?.into_iter().map(|id| self.describe(id)).collect(),
-            Verb::Add | Verb::AddStalled | Verb::Churn => answer["qps"] = json!([self.add(command)?]),
+            Verb::Add | Verb::AddStalled | Verb::AddUnlisted | Verb::Churn => {
+                answer["qps"] = json!([self.add(command)?])
+            }
             Verb::Wedge if self.plain.is_some() => bail!("only a mounted tree can be wedged"),
             Verb::Wedge | Verb::Release => self.shared.set_wedged(command.verb == Verb::Wedge),
             Verb::Compute => self.compute(),
@@ -165,9 +171,9 @@ impl Rank {
             tree.close(oldest);
         }
         ensure!(tree.qps.len() < MAX_QPS_IN_RANK, "a rank can have at most {MAX_QPS_IN_RANK} QPs");
-        let (id, endpoint) = tree.add(0);
+        let (id, endpoint) = if command.verb == Verb::AddUnlisted { tree.add_during_refresh(0) } else { tree.add(0) };
         endpoint.set_traffic(self.traffic);
-        if command.verb == Verb::AddStalled {
+        if matches!(command.verb, Verb::AddStalled | Verb::AddUnlisted) {
             endpoint.stall();
         }
         drop(state);
@@ -186,6 +192,7 @@ impl Rank {
             "path": self.directory.join(&qp.path).to_string_lossy(),
             "owed": queue.owed(),
             "completed": queue.completed(),
+            "opens": qp.opens,
         })
     }
 

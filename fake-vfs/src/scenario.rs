@@ -39,6 +39,7 @@ pub struct Scenario {
     pub mode: Mode,
     pub ranks: usize,
     pub qps: usize,
+    pub workers: usize,
     pub transports: Vec<Transport>,
     pub devices: Vec<String>,
     pub traffic: Traffic,
@@ -73,6 +74,9 @@ pub struct Overrides {
     /// QPs on each interface; a rank has one interface for each device and transport [default: 4]
     #[arg(long, value_name = "N")]
     qps: Option<usize>,
+    /// Workers in a rank; all but the first use only shared memory [default: 1]
+    #[arg(long, value_name = "N")]
+    workers: Option<usize>,
     /// [default: rc_mlx5]
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     transports: Option<Vec<Transport>>,
@@ -105,6 +109,7 @@ impl Default for Scenario {
             mode: Mode::Auto,
             ranks: 2,
             qps: 4,
+            workers: 1,
             transports: vec![Transport::RcMlx5],
             devices: vec!["mlx5_0".into()],
             traffic: Traffic::Idle,
@@ -128,6 +133,7 @@ impl Scenario {
             mode: flags.mode.unwrap_or(file.mode),
             ranks: flags.ranks.unwrap_or(file.ranks),
             qps: flags.qps.unwrap_or(file.qps),
+            workers: flags.workers.unwrap_or(file.workers),
             transports: flags.transports.unwrap_or(file.transports),
             devices: flags.devices.unwrap_or(file.devices),
             traffic: flags.traffic.unwrap_or(file.traffic),
@@ -152,6 +158,7 @@ impl Scenario {
 
     fn validate(&self) -> Result<()> {
         ensure!((1..=MAX_RANKS).contains(&self.ranks), "ranks must be from 1 to {MAX_RANKS}");
+        ensure!((1..=16).contains(&self.workers), "there must be from 1 to 16 workers");
         ensure!((1..=16).contains(&self.devices.len()), "there must be from 1 to 16 devices");
         ensure!((1..=16).contains(&self.transports.len()), "there must be from 1 to 16 transports");
         ensure!(self.qps_in_rank() <= MAX_QPS_IN_RANK, "a rank can have at most {MAX_QPS_IN_RANK} QPs");

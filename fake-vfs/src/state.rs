@@ -75,10 +75,11 @@ impl State {
         self.note(path);
         // On a loaded machine the main thread can be late, and a healthy stream must not then look stalled.
         let late = self.ticked.elapsed() > 2 * self.tick;
-        if let Some(qp) = self.tree.qp_at(path).and_then(|(id, _)| self.tree.qps.get_mut(&id))
-            && (late || qp.endpoint.is_saturated())
-        {
-            qp.endpoint.advance();
+        if let Some(qp) = self.tree.qp_at(path).and_then(|(id, _)| self.tree.qps.get_mut(&id)) {
+            qp.opens += 1;
+            if late || qp.endpoint.is_saturated() {
+                qp.endpoint.advance();
+            }
         }
         self.tree.get(path)
     }

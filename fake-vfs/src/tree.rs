@@ -28,17 +28,23 @@ pub enum Leaf {
 
 struct Iface {
     path: String,
+    /// What it is named after, and what each of its endpoints begins with.
+    address: usize,
     transport: Transport,
     /// How many QPs it has had.
     made: u32,
     first_qp_num: u32,
     /// QPs that the next refresh will show.
     hidden: Vec<usize>,
+    /// QPs that were made during a refresh, and so wait for the making of another.
+    missed: Vec<usize>,
 }
 
 pub struct Qp {
     pub endpoint: Endpoint,
     pub path: String,
+    /// How often its files have been opened.
+    pub opens: u64,
     iface: usize,
     /// Stands for the verbs objects and buffers that lie between real endpoints.
     _gap: Vec<u8>,
@@ -82,6 +88,12 @@ impl Tree {
                 }
             }
         }
+        for worker in 1..scenario.workers {
+            let iface = format!("uct/worker/{:#x}/iface/0x55d0c8c00000", 0x55d0c8a52410 + worker * 0x1000);
+            let domain = "../../../../component/posix/memory_domain/posix";
+            tree.leaves.insert(format!("{iface}/memory_domain"), Leaf::Link(domain.into()));
+            tree.put(format!("{iface}/capability/am/max_short"), 100);
+        }
         tree.put("ucs/global_opts/log_level".into(), "WARN");
         tree.put("ucp/context/0x55d0c8a41000/memory_address".into(), "0x55d0c8a41000");
         tree
@@ -93,7 +105,11 @@ impl Tree {
 
     fn add_iface(&mut self, device: &str, transport: Transport, first_qp_num: usize) -> usize {
         let index = self.ifaces.len();
-        let path = format!("uct/worker/0x55d0c8a52410/iface/{:#x}", 0x55d0c8b00000 + index * 0x2cbd0);
+        let address = match self.opaque_names && self.rank % 2 == 1 {
+            true => 0x10 + index,
+            false => Box::leak(Box::new([0_usize; 8])).as_ptr().addr(),
+        };
+        let path = format!("uct/worker/0x55d0c8a52410/iface/{address:#x}");
         let domain = format!("../../../../component/ib/memory_domain/{device}");
         self.leaves.insert(format!("{path}/memory_domain"), Leaf::Link(domain));
         self.put(format!("{path}/capability/am/max_short"), 2046);
@@ -111,29 +127,47 @@ impl Tree {
                 self.put(format!("{path}/dci_pool/0/config/path_index"), 0);
             }
         }
-        self.ifaces.push(Iface { path, transport, made: 0, first_qp_num: first_qp_num as u32, hidden: Vec::new() });
+        self.ifaces.push(Iface {
+            path,
+            address,
+            transport,
+            made: 0,
+            first_qp_num: first_qp_num as u32,
+            hidden: Vec::new(),
+            missed: Vec::new(),
+        });
         index
     }
 
     /// Creates an endpoint, which stays out of the tree until its interface is refreshed.
     pub fn add(&mut self, iface: usize) -> (usize, &mut Endpoint) {
-        let Iface { path, transport, made, first_qp_num, hidden } = &mut self.ifaces[iface];
+        let Iface { path, address, transport, made, first_qp_num, hidden, missed } = &mut self.ifaces[iface];
         let qp_num = (*first_qp_num + *made) % 0xff_ffff;
-        let endpoint = Endpoint::new(*transport, self.ucx, qp_num, self.burst, self.rng.fork());
+        let endpoint = Endpoint::new(*transport, self.ucx, *address, qp_num, self.burst, self.rng.fork());
         let path = match *transport {
             Transport::DcMlx5 if self.ucx.minor >= 19 => format!("{path}/dci/{made}"),
             Transport::DcMlx5 => format!("{path}/dci_pool/0/{made}"),
             _ if self.opaque_names && self.rank % 2 == 1 => format!("{path}/ep/{:#x}", 0x100 + *made),
             // Mapped, and nothing to do with the counters: the harder case for a reader of memory.
-            _ if self.opaque_names => format!("{path}/ep/{:#x}", Box::leak(Box::new([0u64; 128])).as_ptr().addr()),
+            _ if self.opaque_names => format!("{path}/ep/{:#x}", Box::leak(Box::new([*address; 128])).as_ptr().addr()),
             _ => format!("{path}/ep/{:#x}", endpoint.address()),
         };
         *made += 1;
         let id = self.next_qp;
+        hidden.append(missed);
         hidden.push(id);
         self.next_qp += 1;
         let gap = Vec::with_capacity(self.rng.usize(400..3000));
-        (id, &mut self.qps.entry(id).or_insert(Qp { endpoint, path, iface, _gap: gap }).endpoint)
+        (id, &mut self.qps.entry(id).or_insert(Qp { endpoint, path, opens: 0, iface, _gap: gap }).endpoint)
+    }
+
+    /// Creates two endpoints. The second comes while UCX adds the first to the tree, and is left out.
+    pub fn add_during_refresh(&mut self, iface: usize) -> (usize, &mut Endpoint) {
+        self.add(iface);
+        let id = self.add(iface).0;
+        let iface = &mut self.ifaces[iface];
+        iface.missed.extend(iface.hidden.pop());
+        (id, &mut self.qps.get_mut(&id).expect("it has just been added").endpoint)
     }
 
     /// Frees an endpoint. Its bytes stay behind on the heap.
