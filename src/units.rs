@@ -65,6 +65,9 @@ impl<'de> Deserialize<'de> for QpNum {
 pub struct Index(pub u16);
 
 impl Index {
+    /// The last send of an mlx5 queue that has had none.
+    pub const BEFORE_FIRST: Self = Self(u16::MAX);
+
     /// How far this index has run past `earlier`.
     pub fn past(self, earlier: Self) -> u16 {
         self.0.wrapping_sub(earlier.0)

@@ -1,16 +1,18 @@
 //! Joins the readers to the core. `check`, `record` and the daemon all drive this.
 
 mod check;
+mod clock;
 mod crew;
 mod meter;
 
 use std::cell::RefCell;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Context;
 
 pub use self::check::{Check, check};
+pub use self::clock::Clock;
 use self::crew::Crew;
 use self::meter::Meter;
 use crate::config::Config;
@@ -21,20 +23,6 @@ use crate::report::Event;
 use crate::units::{Pid, Span, Time};
 use crate::watch::evidence::Evidence;
 use crate::watch::{Rules, Watch};
-
-/// The core's clock.
-#[derive(Clone, Copy)]
-pub struct Clock(Instant);
-
-impl Clock {
-    pub fn now(self) -> Time {
-        Time::default() + self.0.elapsed()
-    }
-
-    fn at(self, time: Time) -> tokio::time::Instant {
-        (self.0 + (time - Time::default())).into()
-    }
-}
 
 type Tap = Box<dyn FnMut(Time, &Evidence)>;
 
@@ -69,8 +57,8 @@ impl Pipeline {
             job,
         };
         Ok(Self {
-            clock: Clock(Instant::now()),
             crew: Crew::start(search(config, &rules, false)?)?,
+            clock: Clock::start(),
             watch: Rc::new(RefCell::new(Watch::new(rules))),
             recent: Rc::default(),
             tap: None,
@@ -112,8 +100,8 @@ impl Pipeline {
             .into_iter()
             .flatten()
             .min();
-        let word =
-            tokio::time::timeout_at(self.clock.at(wake.unwrap_or(latest)), self.crew.listen()).await.ok().flatten();
+        let wake = self.clock.sleep_until(wake.unwrap_or(latest));
+        let word = tokio::time::timeout_at(wake.into(), self.crew.listen()).await.ok().flatten();
 
         let now = self.clock.now();
         let mut gathered = self.crew.take(word, now);

@@ -12,13 +12,13 @@ words! {
     EventKind, "kebab-case" {
         /// A QP owes a completion and makes no progress.
         Stuck,
-        /// A stuck QP moves again.
+        /// A stalled QP completes new work.
         Recovered,
         /// A QP was closed, or its process exited, while it was stuck.
         Gone,
         /// A QP was closed, or its process exited, after seconds of suspicion.
         Lost,
-        /// A QP would be stuck, but nothing shows that its process polls.
+        /// A QP has waited for long enough to warn of, on evidence too weak to call it stuck.
         Unconfirmed,
         /// A QP has been unpolled for longer than the site allows.
         Unpolled,

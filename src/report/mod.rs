@@ -176,6 +176,9 @@ pub struct Coverage {
     pub oldest_look_s: Option<f64>,
     /// QPs that were found and not yet read. They count as unknown.
     pub unexamined: u64,
+    /// QPs that it may have and that UCX does not list, in words.
+    #[serde(default)]
+    pub unlisted: Vec<String>,
 }
 
 /// One send queue.
@@ -198,7 +201,7 @@ pub struct Qp {
     /// What is posted and not retired: blocks on mlx5, sends on verbs, packets on UD.
     pub outstanding: Option<u16>,
     pub stalled_s: Option<f64>,
-    /// A suspect that would be stuck if its process were shown to poll.
+    /// A suspect that has waited for long enough to warn of, on evidence too weak to call it stuck.
     #[serde(default)]
     pub unconfirmed: bool,
     pub cause: Option<Cause>,

@@ -145,7 +145,9 @@ fn mlx5<V: Values>(
         bb_max.wrapping_sub(values.half(Field::Available)?)
     };
     let unsignalled = if outstanding > 0 && !dci { Some(values.half(Field::Unsignaled)?) } else { None };
-    let signalled = if unsignalled > Some(0) { Some(Index(values.half(Field::SigPi)?)) } else { None };
+    // On a new queue `sig_pi` holds a leftover, and a later change of it shows that a send was signalled.
+    let is_unused = pi == Index::BEFORE_FIRST && !dci;
+    let signalled = if unsignalled > Some(0) || is_unused { Some(Index(values.half(Field::SigPi)?)) } else { None };
     let again = if outstanding > 0 { Index(values.half(Field::PrevSwPi)?) } else { pi };
     match () {
         _ if again != pi => Ok(Reading::Counters(Counters::Posting { pi: again, capacity })),
@@ -163,15 +165,22 @@ fn verbs<V: Values>(values: &mut V) -> Result<Reading, V::Error> {
     Ok(Reading::Counters(Counters::Verbs { available, unsignalled: values.half(Field::Unsignaled)? }))
 }
 
+/// Whether a UD endpoint has been closed, and only waits to be freed.
+#[inline(always)]
+pub fn is_closed<V: Values>(values: &mut V) -> Result<bool, V::Error> {
+    Ok(u32::from(values.half(Field::Flags)?) & UD_CLOSED != 0)
+}
+
 #[inline(always)]
 fn ud<V: Values>(extent: Extent, values: &mut V) -> Result<Reading, V::Error> {
+    // At every reading, as the closing must be seen before the endpoint is freed.
+    if is_closed(values)? {
+        return Ok(Reading::Dormant);
+    }
     if let Extent::Since { pi, settled: true } = extent
         && Index(values.half(Field::Psn)?).back(1) == pi
     {
         return Ok(Reading::Unmoved);
-    }
-    if u32::from(values.half(Field::Flags)?) & UD_CLOSED != 0 {
-        return Ok(Reading::Dormant);
     }
     // In this order, an acknowledgement cannot overtake the packet that it is for.
     let (acked, psn) = (Index(values.half(Field::AckedPsn)?), Index(values.half(Field::Psn)?));

@@ -68,33 +68,31 @@ impl Layout {
         Some(offsets().min()?..offsets().map(|at| at + 2).chain(number_ends).max()?)
     }
 
-    /// The field's value, if all its candidates agree. `copy` begins `start` bytes into the endpoint.
+    /// The field's value, if all its candidates agree.
     #[inline(always)]
-    fn value(&self, field: Field, copy: &[u8], start: usize) -> Option<u32> {
+    fn value(&self, field: Field, copy: &[u8]) -> Option<u32> {
         let (first, others) = self.candidates[field as usize].as_ref()?.split_first()?;
-        let value = load(copy, usize::from(*first).wrapping_sub(start), field)?;
+        let value = load(copy, usize::from(*first), field)?;
         for &at in others {
-            if load(copy, usize::from(at).wrapping_sub(start), field)? != value {
+            if load(copy, usize::from(at), field)? != value {
                 return None;
             }
         }
         Some(value)
     }
 
-    /// For copies that begin `start` bytes into their endpoints.
-    pub fn decoder(&self, start: usize) -> Decoder<'_> {
+    pub fn decoder(&self) -> Decoder<'_> {
         let sole = self.candidates.each_ref().map(|candidates| match candidates.as_deref() {
-            Some(&[at]) => usize::from(at).wrapping_sub(start),
+            Some(&[at]) => usize::from(at),
             _ => usize::MAX,
         });
-        Decoder { layout: self, start, sole }
+        Decoder { layout: self, sole }
     }
 }
 
 /// `Layout::value`, made quick for the fields that are down to one candidate.
 pub struct Decoder<'a> {
     layout: &'a Layout,
-    start: usize,
     sole: [usize; Field::COUNT],
 }
 
@@ -102,7 +100,7 @@ impl Decoder<'_> {
     #[inline(always)]
     pub fn value(&self, field: Field, copy: &[u8]) -> Option<u32> {
         match load(copy, self.sole[field as usize], field) {
-            None => self.layout.value(field, copy, self.start),
+            None => self.layout.value(field, copy),
             value => value,
         }
     }
@@ -122,14 +120,14 @@ mod tests {
     fn a_value_is_used_only_where_all_candidates_agree() {
         let mut layout = Layout::default();
         let (alike, unlike) = (endpoint(&[(10, 7), (90, 7)]), endpoint(&[(10, 1), (90, 2)]));
-        assert_eq!(layout.decoder(0).value(Field::SigPi, &alike), None);
+        assert_eq!(layout.decoder().value(Field::SigPi, &alike), None);
         assert_eq!(layout.learn(Field::SigPi, 7, &alike, &alike), Lesson::Narrowed);
         assert_eq!(
-            (layout.decoder(0).value(Field::SigPi, &alike), layout.decoder(0).value(Field::SigPi, &unlike)),
+            (layout.decoder().value(Field::SigPi, &alike), layout.decoder().value(Field::SigPi, &unlike)),
             (Some(7), None)
         );
         assert_eq!(layout.learn(Field::SigPi, 2, &unlike, &unlike), Lesson::Narrowed);
-        assert_eq!((layout.span(), layout.decoder(90).value(Field::SigPi, &unlike[90..92])), (Some(90..92), Some(2)));
+        assert_eq!((layout.span(), layout.decoder().value(Field::SigPi, &unlike[..92])), (Some(90..92), Some(2)));
         assert_eq!(layout.learn(Field::SigPi, 3, &unlike, &unlike), Lesson::Contradicted);
     }
 

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::io::Errno;
 
@@ -14,6 +14,10 @@ use crate::watch::sample::Fault;
 
 pub const MOST_QUEUES: usize = 1 << 18;
 const MOST_IFACES: usize = 4096;
+const COMPONENTS_WITHOUT_QUEUES: &[&str] = &[
+    "self", "tcp", "sysv", "posix", "cma", "knem", "xpmem", "cuda_cpy", "cuda_ipc", "gdr_copy", "rocm_cpy", "rocm_ipc",
+    "ze_cpy",
+];
 
 /// One interface's queues, sorted. One that is known to be unreadable comes with the reason.
 pub struct Listed {
@@ -24,18 +28,30 @@ pub struct Listed {
 #[derive(Default)]
 pub struct Lister {
     workers: HashSet<String>,
+    /// The interfaces that had queues at the last listing.
+    with_queues: HashSet<String>,
 }
 
 /// The fault of one queue, unless the error is the whole tree's.
 pub fn fault_of(error: io::Error) -> io::Result<Fault> {
     match Errno::from_io_error(&error) {
         Some(Errno::NOTCONN | Errno::CONNABORTED) | None => Err(error),
+        Some(Errno::FBIG) => Err(too_many_queues()),
         Some(Errno::NOENT | Errno::STALE) => Ok(Fault::Vanished),
         Some(errno) => Ok(Fault::Os(errno.raw_os_error() as u16)),
     }
 }
 
+fn too_many_queues() -> io::Error {
+    io::Error::other(format!("its tree is beyond the limit of {MOST_QUEUES} queues on {MOST_IFACES} interfaces"))
+}
+
 impl Lister {
+    /// How many workers the last listing showed, with or without queues.
+    pub fn worker_count(&self) -> usize {
+        self.workers.len()
+    }
+
     /// Also says whether a worker has gone since the last listing.
     pub fn list(&mut self, tree: &mut dyn Tree) -> io::Result<(Vec<Listed>, bool)> {
         let names = match tree.list(Path::new("uct/worker")) {
@@ -67,20 +83,31 @@ impl Lister {
                     }
                 };
             for (name, bad) in ifaces.iter().map(|name| text(name)) {
-                let iface = list_iface(tree, format!("{dir}/iface/{name}"), bad)?;
+                let dir = format!("{dir}/iface/{name}");
+                if !self.with_queues.contains(&dir) && is_without_queues(tree, &dir) {
+                    continue;
+                }
+                let iface = list_iface(tree, dir, bad)?;
                 queues += iface.queues.len();
                 found.push(iface);
                 if queues > MOST_QUEUES || found.len() > MOST_IFACES {
-                    return Err(io::Error::other(format!(
-                        "its tree is beyond the limit of {MOST_QUEUES} queues on {MOST_IFACES} interfaces"
-                    )));
+                    return Err(too_many_queues());
                 }
             }
         }
         found.retain(|iface| !iface.queues.is_empty());
         found.sort_by(|a, b| a.dir.cmp(&b.dir));
+        self.with_queues = found.iter().map(|iface| iface.dir.clone()).collect();
         Ok((found, churning))
     }
+}
+
+/// Listing an interface makes UCX query it and build its files, which is wasted on one that can have no queue.
+fn is_without_queues(tree: &mut dyn Tree, iface: &str) -> bool {
+    // The link ends in `COMPONENT/memory_domain/DEVICE`.
+    let target = tree.link(&Path::new(iface).join("memory_domain")).unwrap_or_default();
+    let component = target.iter().rev().nth(2).and_then(OsStr::to_str);
+    component.is_some_and(|component| COMPONENTS_WITHOUT_QUEUES.contains(&component))
 }
 
 fn attempt<T>(outcome: io::Result<T>) -> io::Result<Result<T, Fault>> {
@@ -107,7 +134,7 @@ fn list_iface(tree: &mut dyn Tree, dir: String, bad: Option<Fault>) -> io::Resul
             if has("dci") {
                 add("dci", attempt(queues_in(tree, path, "dci"))?);
             } else if has("dci_pool") {
-                let dcis = tree.grandchildren(&path.join("dci_pool"));
+                let dcis = pooled_dcis(tree, &path.join("dci_pool"));
                 add(
                     "dci_pool",
                     attempt(dcis.map(|dcis| dcis.iter().map(|dci| queue_name("dci_pool", dci.as_os_str())).collect()))?,
@@ -120,6 +147,13 @@ fn list_iface(tree: &mut dyn Tree, dir: String, bad: Option<Fault>) -> io::Resul
     Ok(Listed { dir, queues })
 }
 
+/// A later UCX has no `dci` until its first DCI is made, and then its pools hold only directories of settings.
+fn pooled_dcis(tree: &mut dyn Tree, pools: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut dcis = tree.grandchildren(pools)?;
+    dcis.retain(|dci| !dci.ends_with("config"));
+    Ok(dcis)
+}
+
 fn queues_in(tree: &mut dyn Tree, iface: &Path, below: &str) -> io::Result<Vec<(Name, Option<Fault>)>> {
     let mut queues = Vec::new();
     tree.list_many(&iface.join(below), &mut |name| queues.push(queue_name(below, name)))?;
@@ -127,7 +161,7 @@ fn queues_in(tree: &mut dyn Tree, iface: &Path, below: &str) -> io::Result<Vec<(
 }
 
 /// Only where the address prints back as the very same name.
-fn address(name: &[u8]) -> Option<u64> {
+pub fn address(name: &[u8]) -> Option<u64> {
     let digits = name.strip_prefix(b"0x").filter(|digits| matches!(digits.len(), 1..=16) && digits[0] != b'0')?;
     digits.iter().try_fold(0, |address, &digit| match digit {
         b'0'..=b'9' => Some(address << 4 | u64::from(digit - b'0')),

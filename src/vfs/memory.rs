@@ -8,6 +8,7 @@ use nix::errno::Errno;
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 
 use super::layout::WINDOW;
+use crate::node::proc::live_thread;
 use crate::units::Pid;
 
 /// The kernel's limit on the ranges of one call.
@@ -18,7 +19,19 @@ const BRIDGED_GAP: usize = 4000;
 const SMALLEST_PAGE: usize = 4096;
 
 fn copy(pid: Pid, ranges: &[RemoteIoVec], into: &mut [u8]) -> Result<usize, Errno> {
-    process_vm_readv(nix::unistd::Pid::from_raw(pid.0 as i32), &mut [IoSliceMut::new(into)], ranges)
+    let mut copy_from =
+        |pid: Pid| process_vm_readv(nix::unistd::Pid::from_raw(pid.0 as i32), &mut [IoSliceMut::new(into)], ranges);
+    match copy_from(pid) {
+        Err(Errno::ESRCH) => copy_from(live_thread(pid)),
+        copied => copied,
+    }
+}
+
+/// `EFAULT` unless all of them are mapped.
+pub fn bytes<const N: usize>(pid: Pid, address: u64) -> Result<[u8; N], Errno> {
+    let mut bytes = [0; N];
+    let copied = copy(pid, &[RemoteIoVec { base: address as usize, len: N }], &mut bytes)?;
+    if copied == N { Ok(bytes) } else { Err(Errno::EFAULT) }
 }
 
 /// The start of one endpoint, as far as it is mapped.

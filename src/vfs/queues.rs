@@ -1,18 +1,20 @@
 //! One interface's queues, read through their files or from memory.
 
+use std::collections::HashMap;
 use std::io;
+use std::ops::Range;
 use std::path::Path;
 
-use nix::errno::Errno;
-
 use super::counters::{self, Constants, Kind, Values};
-use super::layout::{Decoder, Layout, Lesson};
-use super::listing::{Listed, fault_of};
-use super::memory;
+use super::direct::{Copied, Direct};
+use super::freed::{EndpointCheck, FIRST_WORD};
+use super::layout::Lesson;
+use super::listing::{self, Listed, fault_of};
 use super::tree::Tree;
+use super::{credit_request, memory};
 use crate::report::Method;
-use crate::units::{Pid, QpNum};
-use crate::watch::evidence::{Iface, Name};
+use crate::units::{Index, Pid, QpNum};
+use crate::watch::evidence::{Iface, LastSend, Name};
 use crate::watch::order::Extent;
 use crate::watch::sample::{Fault, Field, Reading, Sample};
 
@@ -20,8 +22,6 @@ use crate::watch::sample::{Fault, Field, Reading, Sample};
 const MOST_LESSONS: usize = 12;
 /// A busy counter can change and change back while its file is read, so one mismatch proves nothing.
 const COMPARISONS: usize = 3;
-/// Sweeps to sit out before memory is tried again. The pause doubles with each failure in a row.
-const PAUSES: std::ops::RangeInclusive<u32> = 2..=256;
 
 pub struct Queues {
     pub dir: String,
@@ -29,46 +29,49 @@ pub struct Queues {
     /// The position of its first queue in the listing.
     pub first: u32,
     pub slots: Vec<Slot>,
+    /// UCX may have left a queue out of its listing, and could not be asked to look again.
+    pub may_lack_a_queue: bool,
     direct: Direct,
+    /// By the DCI's name.
+    sends: HashMap<Name, Sends>,
 }
 
 pub struct Slot {
     pub name: Name,
-    kind: Option<Kind>,
-    known: Constants,
+    known: Known,
     /// What keeps it from being read until the next listing.
     barred: Option<Fault>,
+}
+
+/// What is remembered of a queue for as long as it stays listed.
+#[derive(Default)]
+struct Known {
+    kind: Option<Kind>,
+    constants: Constants,
     /// Its files were read to learn from, and its memory is still not understood.
     studied: bool,
+    /// A closed UD endpoint. UCX frees it some minutes later and leaves its files, so they are not opened again.
+    closed: bool,
 }
 
+/// What is remembered of a DCI in order to examine its sends.
 #[derive(Default)]
-struct Direct {
-    /// All the endpoints of an interface are of one kind.
-    kind: Option<Kind>,
-    layout: Layout,
-    narrowed: bool,
-    failure: Option<String>,
-    pause: u32,
-    next_pause: u32,
+struct Sends {
+    /// Its producer index at the last reading.
+    pi: Option<Index>,
+    ring: Option<Range<u64>>,
 }
 
-impl Direct {
-    fn give_up(&mut self, why: String) {
-        let pause = (2 * self.next_pause).clamp(*PAUSES.start(), *PAUSES.end());
-        *self = Self { failure: Some(why), pause, next_pause: pause, ..Self::default() };
-    }
-
-    fn refused(&mut self, error: Errno) {
-        self.give_up(match error {
-            Errno::EFAULT => "its endpoints' names are not addresses in its memory".into(),
-            error => format!("its memory is closed to the reader ({})", error.desc()),
-        });
-    }
+/// How a new listing differs from the one before.
+#[derive(Clone, Copy, Default)]
+pub struct Change {
+    pub differs: bool,
+    pub grew: bool,
 }
 
 enum Failure {
     Queue(Fault),
+    Freed,
     Tree(io::Error),
 }
 
@@ -84,50 +87,40 @@ impl From<io::Error> for Failure {
     }
 }
 
-/// Memory that the candidates disagree on, or that holds impossible values.
-struct NotUnderstood;
-
-impl From<Fault> for NotUnderstood {
-    fn from(_: Fault) -> Self {
-        Self
-    }
-}
-
-/// An endpoint's bytes.
-struct Copied<'a> {
-    decoder: &'a Decoder<'a>,
-    bytes: &'a [u8],
-}
-
-impl Values for Copied<'_> {
-    type Error = NotUnderstood;
-
-    #[inline(always)]
-    fn get(&mut self, field: Field) -> Result<u32, NotUnderstood> {
-        self.decoder.value(field, self.bytes).ok_or(NotUnderstood)
-    }
-}
+/// The endpoints that a sweep has still to sample: the place and the address of each.
+type Unsampled = Vec<(usize, u64)>;
 
 impl Queues {
     pub fn new(dir: String) -> Self {
-        Self { dir, device: None, first: 0, slots: Vec::new(), direct: Direct::default() }
+        Self {
+            dir,
+            device: None,
+            first: 0,
+            slots: Vec::new(),
+            may_lack_a_queue: false,
+            direct: Direct::default(),
+            sends: HashMap::new(),
+        }
     }
 
-    /// Takes a new listing, keeps what is known of the queues that stay, and says whether it differs.
-    pub fn relist(&mut self, listed: Listed) -> bool {
-        let changed = !self.slots.iter().map(|slot| &slot.name).eq(listed.queues.iter().map(|queue| &queue.0));
-        if !changed && self.slots.iter().zip(&listed.queues).all(|(slot, queue)| slot.barred.or(queue.1).is_none()) {
-            return false;
+    /// Takes a new listing, and keeps what is known of the queues that stay.
+    pub fn relist(&mut self, listed: Listed) -> Change {
+        let differs = !self.slots.iter().map(|slot| &slot.name).eq(listed.queues.iter().map(|queue| &queue.0));
+        if !differs && self.slots.iter().zip(&listed.queues).all(|(slot, queue)| slot.barred.or(queue.1).is_none()) {
+            return Change::default();
         }
+        self.sends.retain(|name, _| listed.queues.binary_search_by(|queue| queue.0.cmp(name)).is_ok());
+        let mut grew = false;
         let mut old = std::mem::take(&mut self.slots).into_iter().peekable();
         self.slots.reserve_exact(listed.queues.len());
         for (name, barred) in listed.queues {
             while old.next_if(|slot| slot.name < name).is_some() {}
-            let slot = old.next_if(|slot| slot.name == name).filter(|slot| slot.barred.is_none());
-            let (kind, known, studied) = slot.map(|slot| (slot.kind, slot.known, slot.studied)).unwrap_or_default();
-            self.slots.push(Slot { name, kind, known, barred, studied });
+            let slot = old.next_if(|slot| slot.name == name);
+            grew |= slot.is_none();
+            let known = slot.filter(|slot| slot.barred.is_none()).map(|slot| slot.known).unwrap_or_default();
+            self.slots.push(Slot { name, known, barred });
         }
-        changed
+        Change { differs, grew }
     }
 
     pub fn describe(&self) -> Iface {
@@ -141,28 +134,41 @@ impl Queues {
     /// Why its endpoints are not read from memory.
     pub fn fallback(&self) -> Option<&str> {
         match self.slots.first().map(|slot| &slot.name) {
-            Some(Name::Endpoint(_)) => self.direct.failure.as_deref(),
+            Some(Name::Endpoint(_)) => self.direct.failure(),
             Some(name) if name.is_dci() => Some("DCIs have no address, and are read through the VFS"),
             _ => Some("its endpoints' names are not addresses"),
         }
     }
 
-    /// Reads one queue's files. With a `pid`, each is compared with memory.
+    fn endpoint_check(&self, pid: Pid) -> Option<EndpointCheck> {
+        let name = self.dir.rsplit('/').next()?;
+        EndpointCheck::new(pid, listing::address(name.as_bytes())?)
+    }
+
+    /// Reads one queue's files, unless it is closed or freed. With a `pid`, each is compared with memory.
     pub fn read(&mut self, tree: &mut dyn Tree, at: usize, extent: Extent, pid: Option<Pid>) -> io::Result<Sample> {
-        let mut outcome =
-            self.slots[at].barred.map_or_else(|| self.read_files(tree, at, extent, pid), |fault| Err(fault.into()));
+        let mut outcome = match self.slots[at].barred {
+            Some(fault) => Err(fault.into()),
+            None if self.slots[at].known.closed => Ok((Reading::Dormant, None)),
+            None => self.read_files(tree, at, extent, pid),
+        };
         if matches!(outcome, Err(Failure::Queue(Fault::Missing(_)))) {
             // The directory has gone, or holds another kind of queue now, or really lacks the file.
-            self.slots[at].kind = None;
+            self.slots[at].known.kind = None;
             outcome = self.read_files(tree, at, Extent::Whole, pid);
+        }
+        let slot = &mut self.slots[at];
+        if matches!(outcome, Ok((Reading::Dormant, _))) {
+            slot.known.closed |= slot.known.kind == Some(Kind::Ud);
         }
         let (reading, number) = match outcome {
             Ok(read) => read,
+            Err(Failure::Freed) => (Reading::Dormant, None),
             Err(Failure::Queue(fault)) => (Reading::Failed(fault), None),
             Err(Failure::Tree(error)) => return Err(error),
         };
         if reading == Reading::Failed(Fault::Vanished) {
-            self.slots[at].barred = Some(Fault::Vanished);
+            slot.barred = Some(Fault::Vanished);
         }
         Ok(Sample { queue: self.first + at as u32, method: Method::Vfs, number, reading })
     }
@@ -174,109 +180,178 @@ impl Queues {
         extent: Extent,
         pid: Option<Pid>,
     ) -> Result<(Reading, Option<QpNum>), Failure> {
+        let check = pid.and_then(|pid| self.endpoint_check(pid));
         let (slot, direct) = (&mut self.slots[at], &mut self.direct);
-        let dir = slot.name.below(&self.dir);
-        let kind = match slot.kind {
-            Some(kind) => kind,
-            None => {
-                *slot.kind.insert(Kind::of(&tree.list(Path::new(&dir))?, slot.name.is_dci()).ok_or(Fault::NotAQueue)?)
-            }
-        };
-        let endpoint = match (&slot.name, pid) {
-            (Name::Endpoint(address), Some(pid)) if direct.pause == 0 => Some((pid, *address)),
-            _ => None,
-        };
-        if endpoint.is_some() && *direct.kind.get_or_insert(kind) != kind {
-            direct.give_up("one interface has endpoints of several kinds".into());
+        let address = if let Name::Endpoint(address) = slot.name { Some(address) } else { None };
+        let is_freed = || check.zip(address).is_some_and(|(check, address)| check.is_freed(address));
+        if is_freed() {
+            return Err(Failure::Freed);
         }
-        counters::read(kind, extent, &mut slot.known, &mut |field| {
-            let mut comparisons = 0;
-            loop {
-                let endpoint = endpoint.filter(|_| direct.pause == 0);
-                let before = endpoint.map(|(pid, address)| memory::window(pid, address));
-                let value = read_value(tree, &dir, field)?;
-                let copies =
-                    before.zip(endpoint).map(|(before, (pid, address))| Ok((before?, memory::window(pid, address)?)));
-                comparisons += 1;
-                match copies
-                    .map(|copies| copies.map(|(before, after)| direct.layout.learn(field, value, &before, &after)))
-                {
-                    Some(Ok(Lesson::Contradicted)) if comparisons < COMPARISONS => continue,
-                    Some(Ok(Lesson::Contradicted)) => {
-                        direct.give_up(format!("its memory disagrees with its file {field}"))
-                    }
-                    Some(Ok(lesson)) => direct.narrowed |= lesson == Lesson::Narrowed,
-                    Some(Err(error)) => direct.refused(error),
-                    None => {}
-                }
-                return Ok(value);
+        let dir = slot.name.below(&self.dir);
+        let kind = match slot.known.kind {
+            Some(kind) => kind,
+            None => Kind::of(&tree.list(Path::new(&dir))?, slot.name.is_dci()).ok_or(Fault::NotAQueue)?,
+        };
+        slot.known.kind = Some(kind);
+        let endpoint = pid.zip(address).filter(|_| !direct.is_paused());
+        if endpoint.is_some() {
+            direct.note_kind(kind);
+        }
+        let (reading, number) = counters::read(kind, extent, &mut slot.known.constants, &mut |field| {
+            if is_freed() {
+                return Err(Failure::Freed);
             }
-        })
+            match endpoint.filter(|_| !direct.is_paused()) {
+                Some((pid, address)) => read_and_compare(tree, &dir, field, direct, pid, address),
+                None => read_value(tree, &dir, field),
+            }
+        })?;
+        if let (Kind::Verbs, Some((pid, address)), Some(number)) = (kind, endpoint, number) {
+            direct.qp_pointer.learn(pid, address, number);
+        }
+        Ok((reading, number))
     }
 
     /// Samples every endpoint whose memory is understood, reading a few through their files to get there.
     pub fn sweep(&mut self, tree: &mut dyn Tree, pid: Pid, samples: &mut Vec<Sample>) -> io::Result<()> {
-        self.direct.pause = self.direct.pause.saturating_sub(1);
-        let slots = if self.direct.pause == 0 { &self.slots[..] } else { &[] };
-        let mut left = Vec::with_capacity(slots.len());
+        self.direct.begin_sweep();
+        let slots = if self.direct.is_paused() { &[] } else { &self.slots[..] };
+        let mut left = Unsampled::with_capacity(slots.len());
         for (at, slot) in slots.iter().enumerate() {
             if let (Name::Endpoint(address), None) = (&slot.name, slot.barred) {
                 left.push((at, *address));
             }
         }
+        let check = if left.is_empty() { None } else { self.endpoint_check(pid) };
         for _ in 0..MOST_LESSONS {
-            self.sweep_some(pid, &mut left, samples);
-            let Some(&(at, _)) =
-                left.iter().find(|(at, _)| !self.slots[*at].studied).filter(|_| self.direct.pause == 0)
-            else {
-                break;
-            };
-            (self.slots[at].studied, self.direct.narrowed) = (true, false);
+            self.sample_understood(pid, check, &mut left, samples);
+            self.sample_dormant(pid, check, &mut left, samples);
+            let unstudied = left.iter().find(|(at, _)| !self.slots[*at].known.studied);
+            let Some(&(at, _)) = unstudied.filter(|_| !self.direct.is_paused()) else { break };
+            self.slots[at].known.studied = true;
+            self.direct.take_narrowed();
             samples.push(self.read(tree, at, Extent::Whole, Some(pid))?);
             left.retain(|(at, _)| self.slots[*at].barred.is_none());
-            if !self.direct.narrowed {
+            if !self.direct.take_narrowed() {
                 break;
             }
         }
-        if self.direct.pause > 0 {
-            self.slots.iter_mut().for_each(|slot| slot.studied = false);
+        if self.direct.is_paused() {
+            self.slots.iter_mut().for_each(|slot| slot.known.studied = false);
         }
         Ok(())
     }
 
-    /// Samples those of `left` that can be, and takes them off it.
-    fn sweep_some(&mut self, pid: Pid, left: &mut Vec<(usize, u64)>, samples: &mut Vec<Sample>) {
-        let Some((kind, span)) = self.direct.kind.zip(self.direct.layout.span()) else { return };
-        let (decoder, begun) = (&self.direct.layout.decoder(span.start), samples.len());
+    /// Samples the live endpoints in `left` whose memory is understood, and takes them off it.
+    fn sample_understood(
+        &mut self,
+        pid: Pid,
+        check: Option<EndpointCheck>,
+        left: &mut Unsampled,
+        samples: &mut Vec<Sample>,
+    ) {
+        let Some((kind, span)) = self.direct.shape() else { return };
+        let (decoder, begun) = (&self.direct.decoder(), samples.len());
         samples.reserve(left.len());
         let swept = memory::sweep(pid, left, span, |at, bytes| {
-            let mut copied = Copied { decoder, bytes };
-            let number = copied.get(Field::QpNum).ok().map(QpNum).filter(|_| kind != Kind::Verbs);
+            if check.is_some_and(|check| !check.is_live(bytes)) {
+                return;
+            }
+            let (slot, mut copied) = (&mut self.slots[at], Copied { decoder, bytes });
+            // A new endpoint at a closed one's address brings the same directory back to life.
+            if kind == Kind::Ud {
+                slot.known.closed = counters::is_closed(&mut copied).unwrap_or(slot.known.closed);
+            }
             let Ok((reading, _)) = counters::read(kind, Extent::Counters, &mut Constants::default(), &mut copied)
             else {
                 return;
             };
-            let slot = &mut self.slots[at];
-            // Another number is another endpoint or a freed one, and only the files can tell which.
-            if number.is_none_or(|number| number.0 < 1 << 24 && *slot.known.number.get_or_insert(number) == number) {
-                slot.studied = false;
+            let number = match (kind, &slot.name) {
+                (Kind::Verbs, Name::Endpoint(address)) => {
+                    slot.known.constants.number.or_else(|| self.direct.qp_pointer.number(pid, *address))
+                }
+                _ => copied.get(Field::QpNum).ok().map(QpNum),
+            };
+            if number.is_none_or(|number| number.0 < 1 << 24) {
+                slot.known.constants.number = number.or(slot.known.constants.number);
+                slot.known.studied = false;
                 samples.push(Sample { queue: self.first + at as u32, method: Method::Direct, number, reading });
             }
         });
         match swept {
-            Err(error) => self.direct.refused(error),
-            Ok(()) if samples.len() > begun => self.direct.failure = None,
+            Err(error) => self.direct.note_refusal(error),
+            Ok(()) if samples.len() > begun => self.direct.note_success(),
             Ok(()) => {}
         }
         let mut sampled = samples[begun..].iter().map(|sample| (sample.queue - self.first) as usize).peekable();
         if sampled.len() == left.len() { left.clear() } else { left.retain(|(at, _)| sampled.next_if_eq(at).is_none()) }
     }
 
+    /// Samples the closed and the freed endpoints in `left` as dormant, and takes them off it.
+    fn sample_dormant(&self, pid: Pid, check: Option<EndpointCheck>, left: &mut Unsampled, samples: &mut Vec<Sample>) {
+        let Some(check) = check else { return };
+        let mut live = Vec::new();
+        let swept = memory::sweep(pid, left, 0..FIRST_WORD, |at, start| {
+            if check.is_live(start) && !self.slots[at].known.closed {
+                live.push(at);
+            }
+        });
+        if swept.is_err() {
+            return;
+        }
+        for (at, _) in left.extract_if(.., |(at, _)| live.binary_search(at).is_err()) {
+            let queue = self.first + at as u32;
+            samples.push(Sample { queue, method: Method::Direct, number: None, reading: Reading::Dormant });
+        }
+    }
+
+    /// What a DCI has sent last, if it has sent anything since this was last asked and that may not be traffic.
+    pub fn last_send(&mut self, tree: &mut dyn Tree, at: usize, sample: &Sample, pid: Option<Pid>) -> Option<LastSend> {
+        let name = &self.slots[at].name;
+        let Reading::Counters(counters) = sample.reading else { return None };
+        let pi = counters.pi().filter(|_| name.is_dci())?;
+        let sends = self.sends.entry(name.clone()).or_default();
+        if sends.pi.replace(pi).is_none_or(|before| before == pi) {
+            return None;
+        }
+        if pid.is_some() && sends.ring.is_none() {
+            sends.ring = read_ring(tree, &name.below(&self.dir));
+        }
+        match pid.zip(sends.ring.as_ref()).and_then(|(pid, ring)| credit_request::is_at(pid, ring, pi)) {
+            Some(true) => Some(LastSend::CreditRequest),
+            Some(false) => None,
+            None => Some(LastSend::Unreadable),
+        }
+    }
+
     /// The interface's `cq_available`, if it has a sound one.
     pub fn gauge(&self, tree: &mut dyn Tree) -> Option<i32> {
-        let mut content = [0; 24];
-        let length = tree.read(&Path::new(&self.dir).join("cq_available"), &mut content).ok()?;
-        str::from_utf8(&content[..length]).ok()?.strip_suffix('\n')?.trim_end().parse().ok()
+        read_line(tree, &self.dir, "cq_available")?.parse().ok()
+    }
+}
+
+/// Reads a file, and learns from the endpoint's memory before and after.
+fn read_and_compare(
+    tree: &mut dyn Tree,
+    dir: &str,
+    field: Field,
+    direct: &mut Direct,
+    pid: Pid,
+    address: u64,
+) -> Result<u32, Failure> {
+    let mut comparisons = 0;
+    loop {
+        let before = memory::window(pid, address);
+        let value = read_value(tree, dir, field)?;
+        let after = memory::window(pid, address);
+        comparisons += 1;
+        match before.and_then(|before| Ok(direct.compare(field, value, &before, &after?))) {
+            Ok(Lesson::Contradicted) if comparisons < COMPARISONS => continue,
+            Ok(Lesson::Contradicted) => direct.give_up(format!("its memory disagrees with its file {field}")),
+            Ok(Lesson::Narrowed | Lesson::Agreed) => {}
+            Err(error) => direct.note_refusal(error),
+        }
+        return Ok(value);
     }
 }
 
@@ -288,4 +363,17 @@ fn read_value(tree: &mut dyn Tree, dir: &str, field: Field) -> Result<u32, Failu
         Err(Failure::Queue(Fault::Vanished)) => Err(Fault::Missing(field).into()),
         Err(failure) => Err(failure),
     }
+}
+
+/// The addresses of an mlx5 queue's entries.
+fn read_ring(tree: &mut dyn Tree, dir: &str) -> Option<Range<u64>> {
+    let mut pointer = |file| listing::address(read_line(tree, dir, file)?.as_bytes());
+    Some(pointer("qstart")?..pointer("qend")?)
+}
+
+/// A file's one line, unless it is cut short.
+fn read_line(tree: &mut dyn Tree, dir: &str, file: &str) -> Option<String> {
+    let mut content = [0; 24];
+    let length = tree.read(&Path::new(dir).join(file), &mut content).ok()?;
+    Some(str::from_utf8(&content[..length]).ok()?.strip_suffix('\n')?.trim_end().to_owned())
 }

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use super::listing::{self, Lister};
@@ -63,7 +64,7 @@ impl Session {
                 reads = names.into_iter().filter_map(|(name, extent)| Some((self.find(&name)?, extent))).collect();
                 gauges = &[];
             }
-            cost.listing = lap();
+            (cost.listing, cost.listing_wait) = (lap(), begun.elapsed());
         } else if reads.is_empty() && !order.memory_only {
             self.tree.ping()?;
         }
@@ -78,6 +79,8 @@ impl Session {
 
         for ((iface, at), extent) in reads {
             let sample = ifaces[iface].read(tree, at, extent, pid)?;
+            let last_send = ifaces[iface].last_send(tree, at, &sample, pid);
+            look.last_sends.extend(last_send.map(|send| (sample.queue, send)));
             look.samples.push(sample);
             cost.reads += extent.weight();
             // What vanishes may be the start of a teardown, and reading on could crash the process.
@@ -89,12 +92,14 @@ impl Session {
         }
         look.gauges = gauges.iter().filter_map(|&at| Some((at, ifaces.get(at as usize)?.gauge(tree)?))).collect();
         cost.files = lap();
+        look.may_lack_a_queue = ifaces.iter().any(|iface| iface.may_lack_a_queue);
         look.fallback = self.fallback().map(str::to_owned);
         Ok(())
     }
 
     fn relist(&mut self, look: &mut Look) -> io::Result<()> {
         let (listed, churning) = self.lister.list(self.tree.as_mut())?;
+        let is_first = self.ifaces.is_none();
         let mut changed = self.ifaces.as_ref().is_none_or(|ifaces| ifaces.len() != listed.len());
         let mut known: HashMap<_, _> =
             self.ifaces.take().into_iter().flatten().map(|iface| (iface.dir.clone(), iface)).collect();
@@ -102,7 +107,13 @@ impl Session {
         let mut first = 0;
         for listed in listed {
             let mut iface = known.remove(&listed.dir).unwrap_or_else(|| Queues::new(listed.dir.clone()));
-            if iface.relist(listed) {
+            let change = iface.relist(listed);
+            // UCX leaves out a queue that is made while it adds others to the tree, until yet another is made.
+            if change.grew {
+                let looks_again = self.tree.mark_dirty(Path::new(&iface.dir)).unwrap_or(false);
+                iface.may_lack_a_queue = !looks_again && !is_first;
+            }
+            if change.differs {
                 iface.device = listing::device(self.tree.as_mut(), &iface.dir).or(iface.device);
                 changed = true;
             }
@@ -110,7 +121,7 @@ impl Session {
             first += iface.slots.len() as u32;
             ifaces.push(iface);
         }
-        (look.listed, look.churning) = (true, churning);
+        (look.listed, look.churning, look.workers) = (true, churning, self.lister.worker_count());
         look.listing = changed.then(|| ifaces.iter().map(Queues::describe).collect());
         Ok(())
     }

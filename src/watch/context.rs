@@ -10,7 +10,7 @@ use super::ports::{self, Ports};
 use super::process::Process;
 use super::queue::Queue;
 use super::settings::Settings;
-use super::stall::Stall;
+use super::stall::{Doubt, Stall, Standing};
 use crate::report::{Cause, Event, EventKind, KernelQp, QpState, Workload};
 use crate::units::{Span, Time, seconds};
 
@@ -154,12 +154,24 @@ impl Context {
         let (span, cause) = (Span(waited), before_the_end.map_or(stall.cause, |(_, cause)| cause));
         let what = match kind {
             EventKind::Stuck => format!("is stuck: no completion for {span} (cause: {cause})"),
+            EventKind::Recovered if stall.presumed => format!("is no longer suspected after {span}"),
             EventKind::Recovered => format!("moves again after {span}"),
+            EventKind::Gone if queue.drained.is_some() => {
+                format!("was closed, or its process ended, with no new work since its stall of {span}")
+            }
             EventKind::Gone => format!("was closed, or its process ended, after being stuck for {span}"),
             EventKind::Lost => {
                 format!("was closed, or its process ended, after {span} without a completion (cause: {cause})")
             }
-            EventKind::Unconfirmed => format!("has had no completion for {span}, and its process is not shown to poll"),
+            EventKind::Unconfirmed => match stall.standing {
+                Standing::Unconfirmed(Doubt::Unsignalled) => {
+                    format!("sent last before its job fell silent {span} ago, and its port keeps retrying")
+                }
+                Standing::Unconfirmed(Doubt::ReceiverBusy) => {
+                    format!("has waited {span} for its receiver, which has no free buffers: it computes, or hangs")
+                }
+                _ => format!("has had no completion for {span}, and its worker is not shown to be polled"),
+            },
             _ => format!("has not been polled for {span}"),
         };
         let name = qp.qp_num.map_or("a UD endpoint".into(), |number| format!("QP {number}"));

@@ -6,7 +6,7 @@ use super::queue::{Condition, Queue};
 use super::rules::Owed;
 use super::sample::{Counters, Fault};
 use super::stall::{Doubt, Standing, Told};
-use crate::report::{self, Counts, Coverage, Method, QpState, Transport};
+use crate::report::{self, Cause, Counts, Coverage, Method, QpState, Transport};
 use crate::units::{Time, seconds};
 
 /// A process lists this many of the kernel's QPs at most, those in trouble first.
@@ -16,7 +16,11 @@ const MOST_KERNEL_QPS: usize = 256;
 #[derive(Clone, Copy, Default)]
 pub struct Tally {
     pub counts: Counts,
+    /// The unconfirmed stalls: those whose worker is not shown to be polled, those whose receiver is not ready,
+    /// and those that only their port's retries point to.
     pub unconfirmed: u64,
+    pub receiver_busy: u64,
+    pub presumed: u64,
     pub long_unpolled: u64,
     /// The unknown ones of an observed process, by why.
     pub unreadable: u64,
@@ -30,6 +34,8 @@ impl std::ops::AddAssign for Tally {
     fn add_assign(&mut self, other: Self) {
         self.counts += other.counts;
         self.unconfirmed += other.unconfirmed;
+        self.receiver_busy += other.receiver_busy;
+        self.presumed += other.presumed;
         self.long_unpolled += other.long_unpolled;
         self.unreadable += other.unreadable;
         self.unexamined += other.unexamined;
@@ -64,7 +70,12 @@ impl Process {
         for queue in &self.queues {
             let Some(state) = self.state_of(queue, observed) else { continue };
             *tally.counts.of(state) += 1;
-            tally.unconfirmed += u64::from(Self::is_unconfirmed(queue, state));
+            match queue.stall.as_deref().filter(|_| Self::is_unconfirmed(queue, state)) {
+                Some(stall) if stall.presumed => tally.presumed += 1,
+                Some(stall) if stall.cause == Cause::ReceiverNotReady => tally.receiver_busy += 1,
+                Some(_) => tally.unconfirmed += 1,
+                None => {}
+            }
             tally.long_unpolled += u64::from(state == QpState::Unpolled && queue.told() == Told::Unpolled);
             match queue.condition {
                 _ if state != QpState::Unknown || !observed => {}
@@ -107,10 +118,22 @@ impl Process {
                 reason: self.fallback.clone(),
                 oldest_look_s: tally.oldest_look.map(|time| seconds(now - time)),
                 unexamined: tally.unexamined,
+                unlisted: self.unlisted(),
             }),
             devices,
             kernel_qps: kernel_qps.into_iter().take(MOST_KERNEL_QPS).cloned().collect(),
         }
+    }
+
+    /// The QPs that it may have and that its tree does not show.
+    fn unlisted(&self) -> Vec<String> {
+        let mut first_queues = self.ifaces.iter().filter_map(|iface| self.queues[iface.queues.clone()].first());
+        let has_pooled_dcis = first_queues.any(|queue| queue.name.is_pooled_dci());
+        let kinds = [
+            (self.may_lack_a_queue, "a QP that was made while UCX added others to its tree"),
+            (has_pooled_dcis, "the DCI that sends keepalives, which UCX before 1.18 has and does not publish"),
+        ];
+        kinds.into_iter().filter(|(applies, _)| *applies).map(|(_, what)| what.to_owned()).collect()
     }
 
     pub fn id_of(&self, queue: &Queue) -> String {
@@ -138,6 +161,12 @@ impl Process {
             ),
             (QpState::Suspect, _, Some(Standing::Unconfirmed(Doubt::OtherWorkerPolled))) => {
                 Some("its process polls, but perhaps only another worker".into())
+            }
+            (QpState::Suspect, _, Some(Standing::Unconfirmed(Doubt::ReceiverBusy))) => {
+                Some("its receiver has no free buffers, as when it computes".into())
+            }
+            (QpState::Suspect, _, Some(Standing::Unconfirmed(Doubt::Unsignalled))) => {
+                Some("it is among the last to have sent, and its port keeps retrying".into())
             }
             (QpState::Suspect, _, Some(Standing::Unconfirmed(Doubt::ActivityUnknown))) => Some(format!(
                 "its process's activity is unknown: {}",

@@ -37,6 +37,8 @@ pub struct Errands {
     pub activity_cost: Mean,
     pub ports_busy: bool,
     pub ports_read: Option<Time>,
+    /// A port has begun to retry while a job on it is silent.
+    pub ports_urgent: bool,
     pub devices: BTreeMap<String, DeviceDump>,
     /// Single QPs asked about this second.
     kernel_quota: (u64, u32),
@@ -56,6 +58,7 @@ impl Default for Errands {
             activity_cost: Mean::guess(1e-3),
             ports_busy: false,
             ports_read: None,
+            ports_urgent: false,
             devices: BTreeMap::new(),
             kernel_quota: (0, 0),
         }
@@ -79,7 +82,7 @@ impl Watch {
         let context = &self.context;
         let suspicion = self.processes.values().any(|process| process.pace.stalls.undecided);
         let period = match () {
-            _ if suspicion || context.is_check() => {
+            _ if suspicion || self.errands.ports_urgent || context.is_check() => {
                 context.interval().min(Duration::from_secs(1)).max(Duration::from_millis(200))
             }
             _ => PORTS_AT_REST.min(5 * context.interval()),

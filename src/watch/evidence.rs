@@ -90,6 +90,22 @@ pub struct Look {
     pub gauges: Vec<(u32, i32)>,
     /// Why memory is not read.
     pub fallback: Option<String>,
+    /// How many workers the listing showed, with or without queues.
+    #[serde(default)]
+    pub workers: usize,
+    /// Queues were being made while the tree was listed, so UCX may have left one out.
+    #[serde(default)]
+    pub may_lack_a_queue: bool,
+    /// By position, the DCIs that have moved by a send which is not known to be traffic.
+    #[serde(default)]
+    pub last_sends: Vec<(u32, LastSend)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum LastSend {
+    /// A request for flow-control credits, which a blocked sender repeats for as long as it is blocked.
+    CreditRequest,
+    Unreadable,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -127,6 +143,11 @@ impl Name {
             Self::Other(path) if path.is_empty() => iface.to_owned(),
             Self::Other(path) => format!("{iface}/{path}"),
         }
+    }
+
+    /// A DCI in the layout of UCX before 1.19.
+    pub fn is_pooled_dci(&self) -> bool {
+        matches!(self, Self::Other(path) if path.starts_with("dci_pool/"))
     }
 
     pub fn is_dci(&self) -> bool {

@@ -7,7 +7,7 @@ use super::queue::Queue;
 use super::stall::{Ground, Stall, Standing};
 use crate::report::explanation::ExplainedSample;
 use crate::report::text::or_dash;
-use crate::report::{Cause, Explanation, Qp, QpState, SCHEMA, Scope};
+use crate::report::{Activity, Cause, Explanation, Qp, QpState, SCHEMA, Scope};
 use crate::units::{QpNum, Span, Time, seconds};
 
 impl Watch {
@@ -127,7 +127,7 @@ fn points_at(qp: &Qp, port: &Testimony) -> &'static str {
         Some(Cause::LinkDown) => "this node: its port, the cable, or the port at the cable's other end",
         Some(Cause::LinkErrors) => "this node: its link is damaging packets",
         Some(Cause::ReceiverNotReady) => {
-            "beyond this node: the receiver posts no buffers, so it is stopped or stuck itself"
+            "beyond this node: the receiver posts no buffers, so it computes, is stopped or is stuck itself"
         }
         Some(Cause::Retransmitting) => "beyond this node: the peer, or the path to it, does not answer",
         Some(Cause::QpError) => "either end: the QP has failed, most often because its peer stopped answering",
@@ -147,12 +147,13 @@ fn next_steps(qp: &Qp, process: &Process) -> Vec<String> {
         .zip(qp.qp_num)
         .map(|(device, number)| format!("rdma -d res show qp link {device} lqpn {}", number.0));
     let fabric = Some("qpwatch fabric errors".to_owned());
+    let lacks_activity = qp.unconfirmed && process.present_activity().is_none_or(|seen| seen == Activity::Unknown);
     let steps = match qp.cause {
         Some(Cause::NotPolling) => vec![Some(format!("perf top -p {}", qp.pid)), job],
         Some(Cause::LinkDown | Cause::LinkErrors) => {
             vec![device.map(|device| format!("ibstat {device}")), Some("journalctl -k -n 50".into()), fabric]
         }
-        Some(_) => vec![job, kernel, fabric, qp.unconfirmed.then(|| "qpwatch doctor".into())],
+        Some(_) => vec![job, kernel, fabric, lacks_activity.then(|| "qpwatch doctor".into())],
         None => vec![job],
     };
     steps.into_iter().flatten().collect()

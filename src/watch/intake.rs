@@ -1,17 +1,21 @@
 //! A reader's look at a process, taken into that process's queues.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use super::Context;
-use super::evidence::{Iface, Look, Name, Trouble};
+use super::evidence::{Iface, LastSend, Look, Name, Trouble};
 use super::length::Credits;
 use super::process::{Interface, Process};
 use super::queue::{Condition, Queue};
 use super::rules::SIGNAL_NEXT;
 use super::sample::{Counters, Fault, Reading};
 use super::stall::Told;
-use crate::report::{EventKind, Method};
+use crate::report::{EventKind, Method, Source};
 use crate::units::Time;
+
+/// A blocked DC endpoint asks for credits every 5 s, so its DCI is seen to rest for at least this long in between.
+const CREDIT_REQUEST_PAUSE: Duration = Duration::from_secs(3);
 
 impl Process {
     pub fn take_look(&mut self, look: &Look, context: &mut Context) {
@@ -19,6 +23,11 @@ impl Process {
         if look.trouble.is_none() {
             self.excuse_interruption(context.now);
             self.fallback.clone_from(&look.fallback);
+            // Plain files are not refreshed by UCX.
+            self.may_lack_a_queue = look.may_lack_a_queue && self.source() != Some(Source::Directory);
+            if look.listed {
+                self.workers = look.workers;
+            }
             let mut vanished = look.listing.as_ref().is_some_and(|listing| self.relist(listing, context));
             vanished |= self.take_samples(look, context) || look.churning;
             self.learn_lengths(&look.gauges);
@@ -95,6 +104,7 @@ impl Process {
     fn take_samples(&mut self, look: &Look, context: &mut Context) -> bool {
         let now = context.now;
         let active_since = now.0.checked_sub(context.grace().as_nanos().div_ceil(1_000_000) as u64).map(Time);
+        let last_sends: HashMap<_, _> = look.last_sends.iter().copied().collect();
         let mut vanished = false;
         // What had vanished and is listed again is a new queue at the old address.
         for queue in self
@@ -121,6 +131,7 @@ impl Process {
                 sample.reading == Reading::Failed(Fault::Vanished) && (established || self.pace.back_off.is_zero());
             let queue = &mut self.queues[at];
             let iface = &mut self.ifaces[queue.iface as usize];
+            let was_resting = queue.still && now - queue.posted >= CREDIT_REQUEST_PAUSE;
             let outcome = queue.take(now, sample, &iface.length, active_since);
             match sample.method {
                 Method::Direct => queue.notes.swept = true,
@@ -134,10 +145,16 @@ impl Process {
                     iface.advanced = Some(now);
                 }
             }
-            if outcome.traffic {
-                self.traffic = Some(now);
+            match last_sends.get(&sample.queue) {
+                Some(LastSend::CreditRequest) => self.credits_requested = Some(now),
+                _ if !outcome.traffic => {}
+                Some(LastSend::Unreadable) if was_resting => {
+                    self.traffic = Some(now);
+                    self.traffic_doubted.get_or_insert(now);
+                }
+                _ => (self.traffic, self.traffic_doubted) = (Some(now), None),
             }
-            if let Some(stall) = outcome.recovered.filter(|stall| stall.told != Told::Nothing) {
+            if let Some(stall) = outcome.recovered {
                 context.tell_of_queue(EventKind::Recovered, self, &self.queues[at], &stall);
             }
         }

@@ -11,12 +11,17 @@ use crate::report::{self, Activity, EventKind, JobState, Visibility, Workload};
 use crate::units::{Span, Time, seconds};
 
 /// Packets a second that a port carries for others, such as IPoIB and file systems, while a job hangs.
-const BACKGROUND: f64 = 1000.0;
+pub const BACKGROUND: f64 = 1000.0;
 /// Where the port is all that shows the job's traffic, more than this may be a slow exchange of its own.
 const BACKGROUND_WHEN_BLIND: f64 = 2.0;
 
+/// A job whose DC endpoints asked for credits within this time may still be doing so.
+const CREDIT_REQUESTS_LAST: Duration = Duration::from_secs(30);
+
 /// Reasons for a job's state to be unknown.
 pub const OPTED_OUT: &str = "a rank has opted out";
+const ONLY_CREDIT_REQUESTS: &str =
+    "its DC sends may be only requests for credits, and the memory that would tell cannot be read";
 pub const NOT_TAKEN_YET: &str = "its ranks' activity has not been taken yet";
 
 #[derive(Default)]
@@ -126,8 +131,8 @@ impl Jobs {
         }
         self.jobs.retain(|owner, _| members.contains_key(owner));
         for (owner, ranks) in members {
-            let ports = self.hear_ports(&ranks, &holders);
             let now = context.now;
+            let ports = self.hear_ports(&ranks, &holders, now);
             let job = self.jobs.entry(owner.clone()).or_insert_with(|| Job {
                 born: now,
                 alive: now,
@@ -139,8 +144,13 @@ impl Jobs {
         }
     }
 
-    fn hear_ports(&self, ranks: &[&Process], holders: &BTreeMap<&str, Option<&Workload>>) -> PortWord {
+    fn hear_ports(&self, ranks: &[&Process], holders: &BTreeMap<&str, Option<&Workload>>, now: Time) -> PortWord {
         let blind = ranks.iter().any(|rank| rank.hides_traffic());
+        // Enough blocked endpoints keep a port busy with their requests for credits.
+        let last_request = ranks.iter().filter_map(|rank| rank.credits_requested).max();
+        if !blind && last_request.is_some_and(|time| now - time <= CREDIT_REQUESTS_LAST) {
+            return PortWord::Silence;
+        }
         // Every queue may send a keepalive every 20 s, and have it acknowledged; so may its peer.
         let keepalives = ranks.iter().map(|rank| rank.queues.len()).sum::<usize>() as f64 / 4.0;
         let mut word = PortWord::Silence;
@@ -207,8 +217,12 @@ impl Job {
         let works =
             |rank: &&Process| !rank.facts.stopped && rank.present_reading().is_some_and(|reading| reading.works);
         let unread = ranks.iter().any(|rank| rank.present_activity().is_none());
+        let sure_traffic = ranks.iter().filter_map(|rank| rank.traffic_doubted.or(rank.traffic)).max();
+        let only_doubtful_traffic = ranks.iter().any(|rank| rank.traffic_doubted.is_some())
+            && sure_traffic.max(self.worked).is_some_and(|time| now - time >= context.rules.watch.quiet_after.0);
         (self.state, self.reason) = match ports {
             _ if ranks.iter().all(|rank| rank.facts.stopped) => (JobState::Suspended, None),
+            _ if only_doubtful_traffic => (JobState::Unknown, Some(ONLY_CREDIT_REQUESTS)),
             _ if !self.silent && self.traffic.is_some() => (JobState::Communicating, None),
             PortWord::Unclear(why) => (JobState::Unknown, Some(why)),
             _ if ranks.iter().any(works) => (JobState::Working, None),

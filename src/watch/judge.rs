@@ -7,6 +7,7 @@ use super::ports::Testimony;
 use super::process::{Interface, Process};
 use super::queue::Queue;
 use super::readings::ActivityReading;
+use super::retries;
 use super::rules::Owed;
 use super::stall::{Doubt, Ground, Stall, Standing, Told};
 use crate::report::{Activity, Cause, EventKind};
@@ -24,7 +25,9 @@ struct Witness {
     key: (u32, Time, Option<u32>),
     port: Testimony,
     own_worker_advances: bool,
-    other_worker_advances: bool,
+    has_other_workers: bool,
+    /// Answers that the receiver is not ready keep coming, however much else the port carries.
+    receiver_busy: bool,
 }
 
 impl Process {
@@ -40,7 +43,7 @@ impl Process {
             let key = (queue.iface, stall.since, self.kernel_qp(queue).and_then(|qp| qp.port));
             let witness = last.take().filter(|witness| witness.key == key).unwrap_or_else(|| self.hear(key, context));
             let standing = self.standing(queue, stall, &witness, context);
-            let cause = self.cause(queue, standing, &witness.port);
+            let cause = self.cause(queue, standing, &witness);
             let heard_enough = any_stuck || self.is_firm(queue, stall, &witness.port, context);
             let told = self.due(queue, stall, standing, context).filter(|told| *told != Told::Stuck || heard_enough);
             last = Some(witness);
@@ -50,7 +53,9 @@ impl Process {
             if stall.told != Told::Stuck || !matches!(cause, Cause::Unknown | Cause::NotPolling) {
                 (stall.standing, stall.cause) = (standing, cause);
             }
-            if matches!(standing, Standing::Confirmed(_)) && stall.is_worth_a_trace() {
+            let is_the_networks =
+                matches!(standing, Standing::Confirmed(_) | Standing::Unconfirmed(Doubt::Unsignalled));
+            if is_the_networks && stall.is_worth_a_trace() {
                 stall.suspected = Some((context.now, cause));
             }
             let Some(told) = told.filter(|told| *told > stall.told) else { continue };
@@ -73,8 +78,7 @@ impl Process {
             // What moved just as the wait began may be the last of the polling before a compute phase.
             other.advanced.is_some_and(|time| time > since + context.grace() && Some(time + FRESH) >= self.answered)
         };
-        let (own, others): (Vec<_>, Vec<_>) =
-            self.ifaces.iter().filter(advances).partition(|other| other.worker() == iface.worker());
+        let (own, others): (Vec<_>, Vec<_>) = self.ifaces.iter().partition(|other| other.worker() == iface.worker());
         Witness {
             key,
             port: iface
@@ -83,9 +87,14 @@ impl Process {
                 .map(|device| context.ports.testimony_for(&self.facts.devices, device, port, since))
                 .unwrap_or_default(),
             own_worker_advances: own
-                .iter()
+                .into_iter()
+                .filter(advances)
                 .any(|own| own.advanced >= self.answered || !self.was_seen_not_polling(own.advanced)),
-            other_worker_advances: !others.is_empty(),
+            has_other_workers: self.workers > 1 || !others.is_empty(),
+            receiver_busy: iface
+                .device
+                .as_ref()
+                .is_some_and(|device| retries::is_receiver_busy(context, device, since)),
         }
     }
 
@@ -95,6 +104,18 @@ impl Process {
     }
 
     fn standing(&self, queue: &Queue, stall: &Stall, witness: &Witness, context: &Context) -> Standing {
+        // A receiver that computes runs out of buffers, and its senders then wait for as long as that takes.
+        let may_wait_for_receiver = witness.receiver_busy && stall.counted() < context.rules.watch.quiet_after.0;
+        match self.standing_if_owed(queue, stall, witness, context) {
+            Standing::Unpolled => Standing::Unpolled,
+            _ if stall.presumed => Standing::Unconfirmed(Doubt::Unsignalled),
+            standing @ (Standing::Pending | Standing::Confirmed(Ground::QpError | Ground::LinkDown)) => standing,
+            _ if may_wait_for_receiver => Standing::Unconfirmed(Doubt::ReceiverBusy),
+            standing => standing,
+        }
+    }
+
+    fn standing_if_owed(&self, queue: &Queue, stall: &Stall, witness: &Witness, context: &Context) -> Standing {
         let unless_port_retries = |doubt| match witness.port.retransmitting || witness.port.receiver_not_ready {
             true => Standing::Confirmed(Ground::PortRetries),
             false => Standing::Unconfirmed(doubt),
@@ -105,7 +126,7 @@ impl Process {
             _ if witness.port.down => Standing::Confirmed(Ground::LinkDown),
             _ if !self.facts.ucx => Standing::Confirmed(Ground::NoUcxMapped),
             _ if witness.own_worker_advances => Standing::Confirmed(Ground::WorkerAdvances),
-            Some((Some(true), _)) if witness.other_worker_advances => unless_port_retries(Doubt::OtherWorkerPolled),
+            Some((Some(true), _)) if witness.has_other_workers => unless_port_retries(Doubt::OtherWorkerPolled),
             Some((Some(true), age)) if age <= FRESH => Standing::Confirmed(Ground::Polls),
             None if !self.facts.alive => unless_port_retries(Doubt::ActivityUnknown),
             Some((None, _)) => unless_port_retries(Doubt::ActivityUnknown),
@@ -117,12 +138,15 @@ impl Process {
         }
     }
 
-    fn cause(&self, queue: &Queue, standing: Standing, port: &Testimony) -> Cause {
+    fn cause(&self, queue: &Queue, standing: Standing, witness: &Witness) -> Cause {
+        let port = &witness.port;
         match standing {
             Standing::Unpolled => Cause::NotPolling,
             _ if port.down => Cause::LinkDown,
             _ if self.is_in_error(queue) => Cause::QpError,
             _ if port.errors => Cause::LinkErrors,
+            Standing::Unconfirmed(Doubt::Unsignalled) => Cause::Retransmitting,
+            Standing::Unconfirmed(Doubt::ReceiverBusy) => Cause::ReceiverNotReady,
             _ if port.receiver_not_ready => Cause::ReceiverNotReady,
             _ if port.retransmitting => Cause::Retransmitting,
             _ if port.partly_down => Cause::LinkDown,

@@ -12,6 +12,7 @@ use super::stall::Told;
 use crate::report::{EventKind, KernelQp};
 use crate::units::{QpNum, Time};
 
+const CONNECTED_KINDS: [&str; 3] = ["RC", "UC", "XRC_INI"];
 const PSN_MASK: u32 = (1 << 24) - 1;
 /// QPs that the kernel does not show and that are remembered as such.
 const MOST_UNSHOWN: usize = 64;
@@ -77,9 +78,11 @@ impl KernelView {
             .for_each(|shown| shown.seen_before = None);
     }
 
-    /// When all the QPs were last compared with an earlier answer.
+    /// When its connected QPs were last compared with an earlier answer. A UD QP alone says nothing of a process:
+    /// the kernel shows UCX's, and leaves out the RC and DC QPs that UCX makes through DEVX.
     pub fn compared(&self) -> Option<Time> {
         self.all()
+            .filter(|shown| CONNECTED_KINDS.contains(&shown.qp.kind.as_str()))
             .filter(|shown| shown.seen_before.is_some() && shown.qp.sq_psn.is_some())
             .map(|shown| shown.seen)
             .max()
@@ -187,7 +190,7 @@ impl Process {
             if within_stall
                 && stall.told != Told::Stuck
                 && queue.number.is_some_and(|number| moved.contains(&number))
-                && let Some(stall) = self.queues[at].acquit(context.now).filter(|stall| stall.told != Told::Nothing)
+                && let Some(stall) = self.queues[at].acquit(context.now)
             {
                 context.tell_of_queue(EventKind::Recovered, self, &self.queues[at], &stall);
             }

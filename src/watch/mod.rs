@@ -23,6 +23,7 @@ pub mod ports;
 mod process;
 mod queue;
 pub mod readings;
+mod retries;
 mod rules;
 pub mod sample;
 pub mod settings;
@@ -56,6 +57,8 @@ const MOST_DEPARTED: usize = 4096;
 pub struct Watch {
     context: Context,
     processes: BTreeMap<ProcId, Process>,
+    /// Of all the processes together.
+    queue_count: usize,
     jobs: Jobs,
     /// The users of each device that have just left, oldest first.
     departed: VecDeque<(Time, String, DeviceUser)>,
@@ -78,6 +81,7 @@ impl Watch {
         Self {
             context,
             processes: BTreeMap::new(),
+            queue_count: 0,
             jobs: Jobs::default(),
             departed: VecDeque::new(),
             errands: Errands::default(),
@@ -114,13 +118,14 @@ impl Watch {
             Evidence::Found(id, facts) if !facts.alive => self.note_departure(*id),
             _ => {}
         }
+        let queues_before = self.queues_of_subject(evidence);
         let context = &mut self.context;
         match evidence {
-            Evidence::Found(id, facts) => self
-                .processes
-                .entry(*id)
-                .or_insert_with(|| Process::new(*id, facts.clone()))
-                .update(facts.clone(), context),
+            Evidence::Found(id, facts) => {
+                let appeared = self.blind_spots.is_some().then_some(context.now);
+                let process = self.processes.entry(*id).or_insert_with(|| Process::new(*id, facts.clone(), appeared));
+                process.update(facts.clone(), context);
+            }
             Evidence::Left(id) => {
                 self.processes.remove(id).into_iter().for_each(|mut process| process.end(context));
                 if self.processes.is_empty() {
@@ -162,7 +167,19 @@ impl Watch {
             ),
             Evidence::Tick => self.review(),
         }
+        self.queue_count = self.queue_count + self.queues_of_subject(evidence) - queues_before;
         std::mem::take(&mut self.context.events)
+    }
+
+    /// How many queues the processes have that this evidence can give or take any.
+    fn queues_of_subject(&self, evidence: &Evidence) -> usize {
+        match evidence {
+            Evidence::Found(id, _) | Evidence::Left(id) | Evidence::Look(id, _) | Evidence::Silent(id) => {
+                self.processes.get(id).map_or(0, |process| process.queues.len())
+            }
+            Evidence::Tick => self.processes.values().map(|process| process.queues.len()).sum(),
+            _ => 0,
+        }
     }
 
     /// Notes what a piece of evidence cost to gather. This steers the plan, and no verdict.
@@ -208,7 +225,7 @@ impl Watch {
 
     /// How many processes and queues it holds.
     pub fn size(&self) -> usize {
-        self.processes.values().map(|process| 1 + process.queues.len()).sum()
+        self.processes.len() + self.queue_count
     }
 
     fn with(&mut self, id: ProcId, act: impl FnOnce(&mut Process, &mut Context)) {
@@ -219,6 +236,7 @@ impl Watch {
 
     fn review(&mut self) {
         self.jobs.review(&self.processes, &mut self.context);
+        self.errands.ports_urgent = retries::review(&mut self.processes, &mut self.context);
         shares::post_lookouts(&mut self.processes);
         shares::even_out(&mut self.processes);
         for process in self.processes.values_mut() {

@@ -59,6 +59,8 @@ impl Extent {
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Cost {
     pub listing: Duration,
+    /// The listing's time by the clock, which includes all that it took of the process's own time.
+    pub listing_wait: Duration,
     /// Reading memory, seeing that the tree still answers, and passing the answer on.
     pub sweep: Duration,
     pub files: Duration,

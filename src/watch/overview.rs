@@ -1,6 +1,7 @@
 //! The report on the node: its parts, and the findings that set its status.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use super::Watch;
 use super::describe::Tally;
@@ -9,6 +10,9 @@ use super::jobs::{NOT_TAKEN_YET, OPTED_OUT};
 use crate::report::text::count;
 use crate::report::{self, Finding, Qp, QpState, Report, SCHEMA, Scope, Status, Visibility};
 use crate::units::{Span, Time};
+
+/// A new process leaves the status alone for this long, while it waits for its first reading.
+const FIRST_READING: Duration = Duration::from_secs(3);
 
 /// Where a listing of QPs goes on.
 #[derive(Clone, Copy, Debug, Default)]
@@ -29,15 +33,25 @@ impl Watch {
             ..Report::default()
         };
         let mut total = Tally::default();
-        let (mut in_error, mut unread) = (0, 0);
+        let (mut in_error, mut unread, mut starting, mut may_lack_a_queue) = (0, 0, Vec::new(), 0);
         for process in self.processes.values().filter(|process| scope.covers(&process.facts.owner)) {
             let tally = process.tally();
-            total += tally;
+            let is_new = process.appeared.is_some_and(|time| now - time < FIRST_READING) && !context.is_check();
+            let is_unread = process.is_observed() && process.is_unread();
+            // UCX mounts its tree a moment after it is loaded.
+            let awaits_tree = process.visibility().0 == Visibility::NoVfs;
+            if is_new && (is_unread || awaits_tree || tally.unexamined > 0) {
+                starting.push(process.facts.pid);
+                total += Tally { unexamined: 0, ..tally };
+            } else {
+                unread += u64::from(is_unread);
+                total += tally;
+            }
+            may_lack_a_queue += u64::from(process.is_observed() && process.may_lack_a_queue);
             // A job that has gone on without the QP no longer waits for it.
             if self.jobs.silence(&process.facts.owner, now).is_some() {
                 in_error += process.kernel.all().filter(|shown| shown.error_told).count() as u64;
             }
-            unread += u64::from(process.is_observed() && process.is_unread());
             report.processes.push(process.summarize(&tally, now));
         }
         report.processes.sort_by_key(|process| process.pid);
@@ -60,7 +74,17 @@ impl Watch {
             )
         }));
         findings.extend(report.jobs.iter().filter_map(|job| self.undecided_job(job, scope)));
-        findings.extend(self.visibility_findings(&report.processes));
+        starting.sort_unstable();
+        let settled = report.processes.iter().filter(|process| starting.binary_search(&process.pid).is_err());
+        findings.extend(self.visibility_findings(settled));
+        if !starting.is_empty() {
+            let text = format!("{} just started, and not read yet", count(starting.len() as u64, "process"));
+            findings.push(Finding::new(Status::Ok, true, text, ""));
+        }
+        if may_lack_a_queue > 0 {
+            let text = format!("{} whose mount may leave out a new QP", count(may_lack_a_queue, "process"));
+            findings.push(Finding::new(Status::Ok, true, text, "start jobs under `qpwatch run`, which lists them all"));
+        }
         match &self.blind_spots {
             Some(blind_spots) => findings.extend(blind_spots.iter().filter(|_| scope.uid.is_none()).cloned()),
             None => findings.push(Finding::blind_spot("the node has not been searched yet".into(), "")),
@@ -98,9 +122,9 @@ impl Watch {
         Some(Finding::new(if asked { Status::Unknown } else { Status::Ok }, true, text, ""))
     }
 
-    fn visibility_findings(&self, processes: &[report::Process]) -> Vec<Finding> {
+    fn visibility_findings<'a>(&self, processes: impl Iterator<Item = &'a report::Process>) -> Vec<Finding> {
         let mut groups: BTreeMap<Visibility, Vec<&report::Process>> = BTreeMap::new();
-        processes.iter().for_each(|process| groups.entry(process.visibility).or_default().push(process));
+        processes.for_each(|process| groups.entry(process.visibility).or_default().push(process));
         let findings = groups.into_iter().filter_map(|(visibility, group)| {
             let (status, what, remedy) = match visibility {
                 Visibility::Observed | Visibility::Stale => return None,
@@ -164,7 +188,21 @@ fn queue_findings(total: &Tally) -> Vec<Finding> {
             Status::Warning,
             true,
             "stalled, but unconfirmed",
-            "`qpwatch doctor` says whether perf events are allowed",
+            "`qpwatch explain ID` says what is missing",
+        ),
+        (
+            total.receiver_busy,
+            Status::Warning,
+            false,
+            "waiting for a receiver with no free buffers",
+            "look at the receiving rank, which computes or hangs",
+        ),
+        (
+            total.presumed,
+            Status::Warning,
+            true,
+            "suspected of lost sends, as the port keeps retrying",
+            "the peer or the path to it does not answer: try `qpwatch fabric errors`",
         ),
         (total.long_unpolled, Status::Warning, false, "unpolled for longer than the site allows", ""),
         (total.unreadable, Status::Unknown, true, fault.as_str(), "each QP's `reason` names the file"),

@@ -20,6 +20,11 @@ const FOR_LISTINGS: (f64, f64) = (0.09, 0.25);
 /// So that a QP which stalls as it is created is reported within two minutes.
 const LONGEST_UNLISTED: f64 = 90.0;
 
+/// A listing runs in the job. Pausing this many times as long keeps it to 1% of one of the job's cores.
+const PAUSE_PER_LISTING: u32 = 100;
+/// A listing that seems to need more than this has waited for a busy or stopped process.
+const LONGEST_PAUSE_FOR_THE_JOB: Duration = Duration::from_secs(30);
+
 /// What it costs to wake a reader with an order.
 const ROUND_TRIP: f64 = 10e-6;
 /// FUSE forgets a path after a second, and walking one anew costs several files' worth. So they are read in batches.
@@ -57,6 +62,8 @@ pub struct Pace {
     pub files: Account,
     pub sweep_cost: Mean,
     pub listing_cost: Mean,
+    /// How long the last listing kept the process's VFS thread busy, at most.
+    listing_wait: Duration,
     /// Of the shortest read of one queue's files.
     pub queue_cost: Mean,
     pub activity_busy: bool,
@@ -113,6 +120,7 @@ impl Pace {
             files: Account::default(),
             sweep_cost: Mean::guess(200e-6),
             listing_cost: Mean::guess(600e-6),
+            listing_wait: Duration::ZERO,
             queue_cost: Mean::guess(50e-6),
             activity_busy: false,
             kernel_asked: None,
@@ -151,7 +159,9 @@ impl Pace {
     }
 
     pub fn listing_period(&self, share: f64, interval: Duration) -> Duration {
-        (2 * interval).max(self.back_off).max(period(self.listing_cost.evened(), self.for_listings(share)))
+        let for_the_job = (PAUSE_PER_LISTING * self.listing_wait).min(LONGEST_PAUSE_FOR_THE_JOB);
+        let for_the_budget = period(self.listing_cost.evened(), self.for_listings(share));
+        (2 * interval).max(self.back_off).max(for_the_job).max(for_the_budget)
     }
 
     /// What its sampling leaves of its share, in cores.
@@ -171,6 +181,7 @@ impl Pace {
     pub fn charge(&mut self, look: &Look, cost: Cost) {
         if look.listed {
             self.listing_cost.take(cost.listing.as_secs_f64());
+            self.listing_wait = cost.listing_wait;
         }
         // New queues' first sweep has their layout to learn.
         if look.listing.is_none() || look.samples.is_empty() {

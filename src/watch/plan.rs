@@ -21,8 +21,8 @@ const LARGEST_ORDER: usize = 256;
 const ALWAYS_FOLLOWED: usize = 8;
 /// A producer index that goes exactly round, or a reused address, hides behind at most this many short reads.
 const SHORTCUTS: u8 = 24;
-/// How often memory is checked against the files, at most.
-const CROSS_CHECK: Duration = Duration::from_secs(5);
+/// How often the files are asked to confirm a stuck QP anew, at most.
+const RECONFIRM: Duration = Duration::from_secs(5);
 /// Where sweeps are far apart for want of budget, only so often is the tree asked whether it still answers.
 const LONGEST_UNASKED: Duration = Duration::from_secs(25);
 const RETRY_REFUSED: Duration = Duration::from_secs(10);
@@ -225,7 +225,7 @@ impl Process {
                     false
                         if routine
                             && stall.told == Told::Stuck
-                            && (!queue.notes.swept || context.now - queue.notes.files_read >= CROSS_CHECK) =>
+                            && (!queue.notes.swept || context.now - queue.notes.files_read >= RECONFIRM) =>
                     {
                         2
                     }
@@ -250,8 +250,6 @@ impl Process {
             return Vec::new();
         }
         let wary = !self.pace.back_off.is_zero() && !listing;
-        let mut cross_check = None::<(Time, u32)>;
-        let mut newest_check = Time::default();
         let mut turns = Vec::new();
         for (at, queue) in (0..).zip(&self.queues) {
             let age = context.now - queue.notes.files_read;
@@ -266,14 +264,8 @@ impl Process {
                 _ if queue.notes.swept && queue.number.is_none() && queue.last.is_some_and(|last| !last.is_ud()) => {
                     1 << 10
                 }
-                _ if !routine => continue,
-                _ if queue.notes.swept => {
-                    newest_check = newest_check.max(queue.notes.files_read);
-                    if cross_check.is_none_or(|oldest| queue.notes.files_read < oldest.0) {
-                        cross_check = Some((queue.notes.files_read, at));
-                    }
-                    continue;
-                }
+                // Any read can overlap the endpoint's teardown, so none is made of what memory shows.
+                _ if !routine || queue.notes.swept => continue,
                 Condition::Slipped => 1 << 10,
                 _ if !queue.moving && waits() => 1 << 10,
                 _ if wary && !queue.notes.established => continue,
@@ -290,9 +282,7 @@ impl Process {
             turns.truncate(wanted);
         }
         turns.sort_unstable();
-        let cross_check = cross_check
-            .filter(|_| turns.len() < wanted && context.now - newest_check >= CROSS_CHECK.min(5 * context.interval()));
-        turns.into_iter().map(|turn| turn.1).chain(cross_check.map(|oldest| oldest.1)).collect()
+        turns.into_iter().map(|turn| turn.1).collect()
     }
 
     /// The fewest files that can decide a queue.

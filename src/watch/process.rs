@@ -1,5 +1,7 @@
 //! One process: its queues, whether it answers, and what it was last seen doing.
 
+use std::time::Duration;
+
 use super::Context;
 use super::evidence::{Access, Facts, ProcId, Trouble};
 use super::kernel::KernelView;
@@ -12,6 +14,9 @@ use super::stall::{Stall, Standing, Told};
 use crate::report::event::DeviceUser;
 use crate::report::{Activity, EventKind, Source};
 use crate::units::Time;
+
+/// A process that dies of a transport error takes up to this long to end.
+const DYING: Duration = Duration::from_secs(3);
 
 pub struct Process {
     pub facts: Facts,
@@ -34,6 +39,15 @@ pub struct Process {
     pub activity: Option<(Time, ActivityReading)>,
     pub worked: Option<Time>,
     pub traffic: Option<Time>,
+    /// Since then, all its traffic may have been requests for credits.
+    pub traffic_doubted: Option<Time>,
+    /// When a DC endpoint of its last asked for credits.
+    pub credits_requested: Option<Time>,
+    pub workers: usize,
+    /// Its tree may leave a queue out.
+    pub may_lack_a_queue: bool,
+    /// When it was found, unless the first search found it.
+    pub appeared: Option<Time>,
     pub progress: u64,
     pub kernel: KernelView,
     pub pace: Pace,
@@ -58,7 +72,7 @@ impl Interface {
 }
 
 impl Process {
-    pub fn new(id: ProcId, facts: Facts) -> Self {
+    pub fn new(id: ProcId, facts: Facts, appeared: Option<Time>) -> Self {
         Self {
             facts,
             ifaces: Vec::new(),
@@ -75,6 +89,11 @@ impl Process {
             activity: None,
             worked: None,
             traffic: None,
+            traffic_doubted: None,
+            credits_requested: None,
+            workers: 0,
+            may_lack_a_queue: false,
+            appeared,
             progress: 0,
             kernel: KernelView::default(),
             pace: Pace::new(id),
@@ -132,6 +151,11 @@ impl Process {
 
     /// Tells of the end of a queue that was stuck, or had been suspect for seconds.
     pub fn part_with(&self, queue: &Queue, exited: bool, context: &mut Context) {
+        if let Some(stall) = queue.drained.as_deref().filter(|_| queue.told() == Told::Nothing) {
+            // UCX closes a failed endpoint at once, if the process survives the error at all.
+            let failed = stall.told == Told::Unconfirmed && context.now - stall.held <= 2 * DYING;
+            return context.tell_of_queue(if failed { EventKind::Lost } else { EventKind::Gone }, self, queue, stall);
+        }
         let Some(stall) = queue.stall.as_deref() else { return };
         let owed = queue.ruling(&self.iface_of(queue).length).is_some_and(|ruling| ruling.0 == Owed::Yes);
         // Memory that holds still may be that of an endpoint which was closed in good order.
@@ -144,7 +168,7 @@ impl Process {
             standing => matches!(standing, Standing::Confirmed(_)) || stall.told == Told::Unconfirmed,
         };
         // A process that is dying of the error no longer polls.
-        let dying = stall.suspected.is_some_and(|(time, _)| context.now - time <= std::time::Duration::from_secs(3));
+        let dying = stall.suspected.is_some_and(|(time, _)| context.now - time <= DYING);
         if stall.told == Told::Stuck {
             context.tell_of_queue(EventKind::Gone, self, queue, stall);
         } else if owed && seen_alive && (dying || polled && stall.is_worth_a_trace()) {

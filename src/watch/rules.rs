@@ -40,7 +40,7 @@ pub fn owed(counters: Counters, length: &QueueLength) -> Ruling {
 /// An RC queue on mlx5 whose last sends asked for no completion.
 fn behind_unsignalled(pi: Index, outstanding: u16, unsignalled: u16, signalled: Index) -> Ruling {
     let gap = pi.past(signalled);
-    let never_completed = pi.back(outstanding) == Index(u16::MAX);
+    let never_completed = pi.back(outstanding) == Index::BEFORE_FIRST;
     if gap >= outstanding {
         (Owed::No, "only unsignalled sends are outstanding, and they get no completion")
     } else if gap < unsignalled && unsignalled != SIGNAL_NEXT {
@@ -49,6 +49,37 @@ fn behind_unsignalled(pi: Index, outstanding: u16, unsignalled: u16, signalled: 
         (Owed::Undecidable, "a new queue that never signalled a send shows the same counters as one that waits")
     } else {
         (Owed::Yes, "a signalled send is outstanding, with unsignalled ones behind it")
+    }
+}
+
+/// Whether a send was signalled between two readings of an RC queue on mlx5. Nothing else changes `sig_pi`.
+#[inline(always)]
+pub fn has_signalled(before: Counters, after: Counters) -> bool {
+    match (before, after) {
+        (Counters::Mlx5 { outstanding: 1.., unsignalled: Some(0), .. }, _) => true,
+        (Counters::Mlx5 { signalled: Some(was), .. }, Counters::Mlx5 { signalled: Some(is), .. }) => was != is,
+        _ => false,
+    }
+}
+
+/// Whether the last sends asked for no completion, so that nothing in the queue would show their loss.
+pub fn ends_unsignalled(counters: Counters) -> bool {
+    matches!(counters, Counters::Mlx5 { unsignalled: Some(1..), .. } | Counters::Verbs { unsignalled: 1.., .. })
+}
+
+/// Whether a queue has got beyond the sends that it was `stalled` on. Completing those shows nothing, as a
+/// queue that fails completes them too, with errors.
+pub fn has_done_new_work(stalled: Counters, now: Counters) -> bool {
+    match (stalled, now) {
+        // Closing a failed endpoint posts one signalled send.
+        (Counters::Verbs { unsignalled: was, .. }, Counters::Verbs { unsignalled: is, .. }) => {
+            ![was, 0, SIGNAL_NEXT].contains(&is)
+        }
+        (_, Counters::Posting { .. }) => step(stalled, now) == Step::Completed,
+        _ => match (stalled.ci(), stalled.pi(), now.ci()) {
+            (Some(ci), Some(pi), Some(now)) => now.past(ci) > pi.past(ci),
+            _ => false,
+        },
     }
 }
 

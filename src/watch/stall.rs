@@ -34,6 +34,8 @@ pub struct Stall {
     /// Time in which the process was shown not to poll, or did not run.
     pub excused: Duration,
     excused_until: Time,
+    /// Its counters owe nothing. It is taken to wait because it sent last, and its port retries.
+    pub presumed: bool,
 
     pub standing: Standing,
     pub cause: Cause,
@@ -56,6 +58,10 @@ pub enum Standing {
 pub enum Doubt {
     ActivityUnknown,
     OtherWorkerPolled,
+    /// The receiver has no buffers, as is normal while it computes.
+    ReceiverBusy,
+    /// See `Stall::presumed`.
+    Unsignalled,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -91,6 +97,7 @@ impl Stall {
             suspected: None,
             excused: Duration::ZERO,
             excused_until: since,
+            presumed: false,
 
             standing: Standing::Pending,
             cause: Cause::Unknown,

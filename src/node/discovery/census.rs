@@ -132,7 +132,10 @@ impl Census {
             due.extend(present.iter().filter(is_new).map(|(pid, _)| *pid));
             self.listed = present;
         }
+        let known_before = self.entries.len();
         let asked = due.into_iter().filter(|pid| self.visit(*pid, now, &mut changed)).collect();
+        // A named tree has got a process, perhaps a new one with the pid of one that has just ended.
+        changed |= !whole_node && self.entries.len() > known_before;
         self.inspect(asked, pool, sysfs) || changed
     }
 

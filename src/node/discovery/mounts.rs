@@ -13,6 +13,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use super::Ids;
 use super::census::Census;
 use super::targets::Matcher;
+use crate::node::proc::live_thread;
 use crate::units::Pid;
 
 const LARGEST_TABLE: u64 = 64 << 20;
@@ -76,7 +77,9 @@ impl Mounts {
                 age if awaited => age >= WHILE_AWAITED / 2,
                 age => census.visited.contains(&namespace) || !mounts.is_empty() && age >= WHILE_IN_USE,
             });
-            let Some(table) = due.then(|| File::open(format!("/proc/{viewer}/mountinfo")).ok()).flatten() else {
+            let Some(table) =
+                due.then(|| File::open(format!("/proc/{}/mountinfo", live_thread(viewer))).ok()).flatten()
+            else {
                 continue;
             };
             let mut mounts = parse(table);

@@ -7,6 +7,7 @@ use super::Ids;
 use super::census::{Census, Entry};
 use super::mounts::{Mount, Mounts};
 use super::parents::Parents;
+use crate::node::proc::live_thread;
 use crate::report::{Finding, Source};
 use crate::units::Pid;
 
@@ -124,7 +125,7 @@ pub fn mounted_trees<'a>(census: &'a Census, mounts: &Mounts) -> Vec<Tree<'a>> {
         let (path, root) = match process.and_then(view_of) {
             Some(view) if !ours => (
                 view.point.clone(),
-                Some(Path::new(&format!("/proc/{pid}/root")).join(view.point.strip_prefix("/").ok()?)),
+                Some(Path::new(&format!("/proc/{}/root", live_thread(pid))).join(view.point.strip_prefix("/").ok()?)),
             ),
             _ => (mount.point.clone(), ours.then(|| mount.point.clone())),
         };

@@ -37,8 +37,8 @@ const VERDICTS: &[(&str, &[EventKind], Option<QpState>)] = {
         ("drop-retry-exceeded debian-perftest-retry-exceeded", &[Lost], None),
         ("conda-drop-few-keepalive", &[Stuck, Gone], None),
         ("late-endpoint", &[], MOVING),
-        // The failed endpoint gives credits back, and then stays listed and owed.
-        ("conda-perftest-retry-exceeded", &[Stuck, Recovered], MOVING),
+        // The failed endpoint gives credits back, which is no recovery, and then stays listed and owed.
+        ("conda-perftest-retry-exceeded", &[Stuck], MOVING),
     ]
 };
 

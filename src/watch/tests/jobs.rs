@@ -4,7 +4,7 @@ use fake_vfs::{SendQueue, Transport};
 
 use super::rig::{Rig, kernel_qp, port};
 use crate::report::EventKind::{self, QpError, Quiet, Resumed};
-use crate::report::{Activity, JobState, Scope, Status};
+use crate::report::{Activity, JobState, KernelQp, Scope, Status};
 use crate::units::{Pid, Span};
 use crate::watch::Settings;
 use crate::watch::evidence::{Access, Evidence, Facts, ProcId};
@@ -143,6 +143,34 @@ fn a_port_speaks_for_a_job_only_while_no_other_uses_it() {
     assert_eq!((rig.kinds(), state(&rig)), (vec![], JobState::Unknown));
     rig.run(80.0);
     assert_eq!((rig.kinds(), rig.events[0].uid()), (vec![Quiet], Some(1001)));
+}
+
+#[test]
+fn a_ud_qp_alone_in_the_kernels_view_leaves_the_port_to_show_the_traffic() {
+    let mut rig = Rig::with(settings()).real();
+    rig.update(|facts| facts.access = Access::Nothing);
+    rig.kernel = vec![KernelQp { kind: "UD".into(), ..kernel_qp(9, "RTS", 0) }];
+    rig.run(30.0);
+    rig.run_with(200.0, |rig| {
+        let packets = (rig.now.0 - 30_000) * 5;
+        rig.ports = port("active", &[("port_xmit_packets", packets + 1), ("port_rcv_packets", 1)]);
+    });
+    assert_eq!((rig.kinds(), state(&rig)), (vec![], JobState::Communicating));
+    rig.run(80.0);
+    assert_eq!(rig.kinds(), [Quiet]);
+}
+
+#[test]
+fn dc_sends_that_cannot_be_told_from_requests_for_credits_leave_the_job_unknown() {
+    let mut rig = job(settings(), Transport::DcMlx5);
+    rig.run_with(70.0, |rig| {
+        if rig.now.0.is_multiple_of(5000) {
+            rig.exchange(0);
+        }
+    });
+    assert_eq!((rig.kinds(), state(&rig), rig.report().complete), (vec![], JobState::Unknown, false));
+    rig.run_with(3.0, |rig| rig.exchange(0));
+    assert_eq!(state(&rig), JobState::Communicating);
 }
 
 fn sending(packets_a_second: u64) -> impl Fn(&mut Rig) {

@@ -3,6 +3,7 @@
 mod captures;
 mod jobs;
 mod plan;
+mod retries;
 mod rig;
 mod rounds;
 mod simulated;

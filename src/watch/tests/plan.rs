@@ -77,12 +77,15 @@ fn memory_is_swept_and_only_the_files_confirm_a_stall() {
 fn the_files_take_over_where_memory_disagrees() {
     let mut rig = node(Settings::default(), 2);
     rig.run(3.0);
-    let dir = rig.world().queues[1].dir.clone();
-    rig.world()
-        .files
-        .extend([(format!("{dir}/prev_sw_pi"), "1000\n".into()), (format!("{dir}/available"), "1015\n".into())]);
+    // Memory shows a stall of the first queue, and the files show one of the second.
+    rig.change(0, |queue| queue.post(1, true));
+    for (at, pi, available) in [(0, "500\n", "1016\n"), (1, "1000\n", "1015\n")] {
+        let dir = rig.world().queues[at].dir.clone();
+        let files = [(format!("{dir}/prev_sw_pi"), pi.into()), (format!("{dir}/available"), available.into())];
+        rig.world().files.extend(files);
+    }
     rig.run(30.0);
-    assert_eq!(rig.kinds(), [EventKind::Stuck]);
+    assert_eq!((rig.kinds(), rig.state(1)), (vec![EventKind::Stuck], QpState::Stuck));
     let reason = rig.report().processes.remove(0).coverage.unwrap().reason.unwrap();
     assert!(reason.contains("disagrees"), "{reason}");
 }
@@ -99,6 +102,16 @@ fn a_suspect_is_sampled_on_time_however_small_the_budget() {
     }
     assert_eq!(rig.kinds(), [EventKind::Stuck]);
     assert!((rig.now - first_suspected.unwrap()).as_secs() <= 13, "{first_suspected:?} to {:?}", rig.now);
+}
+
+#[test]
+fn listings_take_a_hundredth_of_a_core_from_the_job_at_most() {
+    let mut rig = node(Settings::default(), 1);
+    rig.listing_wait = std::time::Duration::from_millis(70);
+    rig.run(10.0);
+    rig.world().listings = 0;
+    rig.run(700.0);
+    assert!((80..=101).contains(&rig.world().listings), "{}", rig.world().listings);
 }
 
 #[test]

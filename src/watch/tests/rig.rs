@@ -33,6 +33,7 @@ pub struct Rig {
     /// What a sweep of one process's memory is taken to cost.
     pub sweep_cost: Duration,
     pub listing_cost: Duration,
+    pub listing_wait: Duration,
     world: Shared,
     sessions: BTreeMap<ProcId, Session>,
 }
@@ -103,6 +104,7 @@ impl Rig {
             evidence,
             sweep_cost,
             listing_cost,
+            listing_wait: Duration::ZERO,
             world,
             sessions,
         };
@@ -191,7 +193,16 @@ impl Rig {
                 } else {
                     0
                 };
-                self.watch.charge(&evidence, Cost { files, reads, sweep: self.sweep_cost, listing: self.listing_cost });
+                self.watch.charge(
+                    &evidence,
+                    Cost {
+                        files,
+                        reads,
+                        sweep: self.sweep_cost,
+                        listing: self.listing_cost,
+                        listing_wait: self.listing_wait,
+                    },
+                );
                 self.tell(evidence);
                 self.orders.push(order);
             }

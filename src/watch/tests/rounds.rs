@@ -1,11 +1,10 @@
 //! A full node, where the budget sets the time between a rank's looks.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use fake_vfs::Transport;
 
-use super::rig::{FILE_COST, Rig};
+use super::rig::Rig;
 use crate::report::EventKind;
 use crate::watch::Settings;
 use crate::watch::evidence::ProcId;
@@ -106,17 +105,10 @@ fn a_streaming_job_that_hangs_whole_is_reported_before_a_round_of_its_ranks_is_o
 }
 
 #[test]
-fn every_rank_is_checked_against_its_files_and_that_keeps_to_its_part_of_the_budget() {
-    for (cpu_budget, seconds) in [(1.0, 600), (0.25, 1800)] {
-        let mut rig = full_node(600);
-        rig.watch.rules_mut().watch.cpu_budget = cpu_budget;
-        rig.run(200.0);
-        let before = rig.world().reads.len();
-        let looks = looks(&mut rig, seconds);
-        let checked: BTreeSet<_> = looks.iter().filter(|look| !look.2.reads.is_empty()).map(|look| look.1).collect();
-        let spent = FILE_COST * (rig.world().reads.len() - before) as u32;
-        let percent_of_budget = 1e4 * spent.as_secs_f64() / f64::from(seconds) / cpu_budget;
-        assert_eq!(checked.len(), RANKS as usize, "at {cpu_budget}%");
-        assert!(percent_of_budget < 2.5, "{percent_of_budget}% of {cpu_budget}%");
-    }
+fn the_files_of_queues_that_memory_shows_to_be_healthy_stay_closed() {
+    let mut rig = full_node(600);
+    rig.run_with(200.0, |rig| rig.exchange(0));
+    rig.world().reads.clear();
+    rig.run_with(600.0, |rig| rig.exchange(0));
+    assert_eq!(rig.world().reads.len(), 0);
 }

@@ -111,7 +111,7 @@ proptest! {
         rig.run_with(9.0, |rig| if rig.now.0.is_multiple_of(4000) { rig.change(0, SendQueue::keepalive); });
         prop_assert_eq!(rig.kinds(), [EventKind::Stuck]);
 
-        rig.change(0, SendQueue::drain);
+        rig.change(0, SendQueue::recover);
         rig.run(4.0);
         prop_assert_eq!(rig.kinds(), [EventKind::Stuck, EventKind::Recovered]);
     }

@@ -177,6 +177,83 @@ fn polling_confirms_only_the_worker_that_can_be_the_one_polled() {
 }
 
 #[test]
+fn polling_alone_confirms_nothing_beside_a_worker_that_is_idle_or_has_no_queues() {
+    for has_queues in [true, false] {
+        let mut rig = stalled(Transport::RcMlx5).real();
+        match has_queues {
+            true => _ = rig.add(2, Transport::RcMlx5),
+            false => _ = rig.world().files.insert("uct/worker/0x2/iface/0x9/attribute".into(), "1\n".into()),
+        }
+        rig.run(60.0);
+        assert_eq!((rig.kinds(), rig.report().status), (vec![Unconfirmed], Status::Warning), "{has_queues}");
+    }
+}
+
+#[test]
+fn a_qp_that_fails_has_not_recovered() {
+    for transport in [Transport::RcMlx5, Transport::RcVerbs, Transport::Ud] {
+        let mut rig = stalled(transport);
+        rig.run(13.0);
+        rig.change(0, SendQueue::fail);
+        rig.run(60.0);
+        assert_eq!((rig.kinds(), rig.state(0)), (vec![Stuck], QpState::Unknown), "{transport:?}");
+        rig.tell(Evidence::Left(ID));
+        assert_eq!(rig.kinds(), [Stuck, Gone], "{transport:?}");
+    }
+}
+
+#[test]
+fn a_stall_that_drains_has_recovered_once_new_work_completes() {
+    for transport in [Transport::RcMlx5, Transport::DcMlx5, Transport::RcVerbs, Transport::Ud] {
+        let mut rig = stalled(transport);
+        rig.run(13.0);
+        rig.change(0, SendQueue::drain);
+        rig.run(30.0);
+        assert_eq!((rig.kinds(), rig.report().status), (vec![Stuck], Status::Ok), "{transport:?}");
+        rig.run_with(3.0, |rig| rig.exchange(0));
+        assert_eq!((rig.kinds(), rig.state(0)), (vec![Stuck, Recovered], QpState::Active), "{transport:?}");
+    }
+}
+
+#[test]
+fn a_dci_that_is_reset_has_failed() {
+    for (seconds, events) in [(8.6, vec![Lost]), (13.0, vec![Stuck, Gone])] {
+        let mut rig = stalled(Transport::DcMlx5).real();
+        rig.run(seconds);
+        rig.change(0, SendQueue::fail);
+        rig.run(5.0);
+        assert_eq!((rig.kinds(), rig.state(0)), (events, QpState::Idle));
+    }
+}
+
+#[test]
+fn a_young_qp_that_was_seen_to_signal_is_stuck_and_one_that_was_not_is_undecided() {
+    for direct in [true, false] {
+        for (early_sends, later_sends, state) in
+            [(0, 100, QpState::Stuck), (3, 100, QpState::Stuck), (0, 3, QpState::Unknown)]
+        {
+            let mut rig = Rig::with(Settings { direct, ..Settings::default() });
+            rig.world().add(1, SendQueue::new(Transport::RcMlx5, 0));
+            for (sends, seconds) in [(early_sends, 3.0), (later_sends, 13.0)] {
+                rig.change(0, |queue| (0..sends).for_each(|_| _ = queue.post(2, false)));
+                rig.run(seconds);
+            }
+            assert_eq!(rig.state(0), state, "{early_sends} and {later_sends} sends, direct {direct}");
+        }
+    }
+}
+
+#[test]
+fn a_new_process_gets_a_moment_for_its_first_reading() {
+    let mut rig = Rig::new();
+    rig.run(1.0);
+    rig.grow_to(2);
+    assert_eq!((rig.report().status, rig.report().complete), (Status::Ok, false));
+    rig.now = rig.now + Span::secs(3).0;
+    assert_eq!(rig.report().status, Status::Unknown);
+}
+
+#[test]
 fn acknowledgements_on_ud_do_not_show_that_a_worker_is_polled() {
     let mut rig = stalled(Transport::RcMlx5).real();
     rig.activity = Activity::Computing;

@@ -53,8 +53,18 @@ impl World {
     /// Adds a queue, whose position is returned, on its transport's interface of a worker.
     pub fn add(&mut self, worker: u32, queue: SendQueue) -> usize {
         let transport = queue.transport();
-        let iface = format!("uct/worker/{worker:#x}/iface/{:#x}", 1 + transport as u32);
-        let (memory, number) = (Box::new([0x7777; 400]), self.queues.last().map_or(0x100, |last| last.number + 1));
+        /// Addresses to name interfaces after, by worker and transport.
+        static IFACES: [[u8; 4]; 4] = [[0; 4]; 4];
+        let address = match transport {
+            // A DCI's path stands in a snapshot, so it has to be the same in every run.
+            Transport::DcMlx5 => 2,
+            _ => std::ptr::from_ref(&IFACES[worker as usize][transport as usize]).addr(),
+        };
+        let iface = format!("uct/worker/{worker:#x}/iface/{address:#x}");
+        let (mut memory, number) = (Box::new([0x7777; 400]), self.queues.last().map_or(0x100, |last| last.number + 1));
+        for (word, pair) in memory.iter_mut().zip(address.to_ne_bytes().as_chunks().0) {
+            *word = u16::from_ne_bytes(*pair);
+        }
         let dir = match transport {
             Transport::DcMlx5 => format!("{iface}/dci/{number}"),
             _ => format!("{iface}/ep/{:p}", memory.as_ptr()),
