@@ -60,6 +60,7 @@ fn every_layout_gets_the_true_verdicts(mode: &str) {
 }
 
 #[test]
+#[ignore = "needs FUSE"]
 fn every_layout_gets_the_true_verdicts_through_fuse() {
     every_layout_gets_the_true_verdicts("fuse");
 }
@@ -70,6 +71,7 @@ fn every_layout_gets_the_true_verdicts_from_plain_files() {
 }
 
 #[test]
+#[ignore = "needs FUSE"]
 fn saturated_streams_are_healthy() {
     let node = Node::start("--traffic saturated --transports rc_mlx5,dc_mlx5,rc_verbs,ud");
     let (code, report) = look(&mut check_of(&node));
@@ -77,6 +79,7 @@ fn saturated_streams_are_healthy() {
 }
 
 #[test]
+#[ignore = "needs FUSE"]
 fn keepalives_do_not_hide_a_stall() {
     let node = Node::start("--ranks 1 --qps 2");
     let stalled = node.stall(0, 0);
@@ -89,6 +92,7 @@ fn keepalives_do_not_hide_a_stall() {
 }
 
 #[test]
+#[ignore = "needs FUSE"]
 fn a_stall_that_ends_during_the_look_is_not_stuck() {
     let node = Node::start("stall --ranks 1 --qps 1");
     let mut check =
@@ -101,6 +105,7 @@ fn a_stall_that_ends_during_the_look_is_not_stuck() {
 }
 
 #[test]
+#[ignore = "needs FUSE"]
 fn adapters_that_share_a_number_are_told_apart() {
     let node = Node::start("--ranks 1 --qps 1 --devices mlx5_0,mlx5_1");
     let (healthy, stalled) = (node.qp(0, 0), node.stall(0, 1));
@@ -112,6 +117,7 @@ fn adapters_that_share_a_number_are_told_apart() {
 }
 
 #[test]
+#[ignore = "needs FUSE"]
 fn only_troubled_qps_are_listed_unless_all_are_asked_for() {
     let node = Node::start("stall");
     let (code, report) = crate::support::json(check_of(&node).arg("--json"));
@@ -122,6 +128,7 @@ fn only_troubled_qps_are_listed_unless_all_are_asked_for() {
 }
 
 #[test]
+#[ignore = "needs FUSE"]
 fn people_read_the_verdict_first_and_then_whose_qp_it_is() {
     let node = Node::with("--job 9912").named("lmp").start();
     let (stalled, healthy) = (node.stall(1, 2), node.qp(1, 3));
@@ -133,6 +140,7 @@ fn people_read_the_verdict_first_and_then_whose_qp_it_is() {
 }
 
 #[test]
+#[ignore = "needs FUSE"]
 fn a_job_is_judged_apart_from_its_neighbour() {
     let healthy = Node::start("streaming --job 1");
     let sick = Node::with("stall --job 2").parent(healthy.parent()).start();
@@ -144,6 +152,7 @@ fn a_job_is_judged_apart_from_its_neighbour() {
 }
 
 #[test]
+#[ignore = "needs FUSE"]
 fn a_missing_directory_is_unknown_and_hides_no_stall() {
     let node = Node::start("stall");
     let missing = node.parent().join("nowhere");
@@ -154,6 +163,7 @@ fn a_missing_directory_is_unknown_and_hides_no_stall() {
 }
 
 #[test]
+#[ignore = "needs FUSE"]
 fn a_directory_named_twice_counts_once() {
     let node = Node::start("stall");
     let (_, report) = look(check_of(&node).arg("-p").arg(node.parent().join(".")));

@@ -77,6 +77,7 @@ fn a_bad_file_or_flag_keeps_the_daemon_from_starting() {
 }
 
 #[test]
+#[ignore = "needs root, for namespaces and other users"]
 fn a_user_asks_their_own_daemon_and_else_the_nodes_with_no_flags() {
     isolated(|| {
         sh("mount -t tmpfs -o mode=755 run /run; mount -t tmpfs -o mode=755 state /var/lib; mkdir /run/etc /run/work

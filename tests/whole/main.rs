@@ -7,6 +7,7 @@ mod config;
 mod daemon;
 mod demo;
 mod doctor;
+mod endpoints;
 mod fabric;
 mod hook;
 mod job;

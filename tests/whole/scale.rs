@@ -43,6 +43,7 @@ fn opens(node: &Node, file: &str) -> u64 {
 }
 
 #[test]
+#[ignore = "needs FUSE"]
 fn memory_is_read_in_every_layout_and_shows_each_transports_stall() {
     let parent = crate::support::scratch();
     let nodes =
@@ -64,6 +65,7 @@ fn memory_is_read_in_every_layout_and_shows_each_transports_stall() {
 }
 
 #[test]
+#[ignore = "needs FUSE"]
 fn one_stall_among_many_streams_is_found_in_memory_and_confirmed_in_the_files() {
     let node = Node::start("streaming --ranks 1 --qps 1000");
     let daemon = ample().watch(node.parent()).start();
@@ -85,6 +87,7 @@ fn the_files_take_over(node: &Node, daemon: &Daemon, cause: &str) {
 }
 
 #[test]
+#[ignore = "needs FUSE"]
 fn names_that_are_not_addresses_are_read_through_the_files() {
     let node = Node::start("streaming --opaque-names");
     let daemon = ample().watch(node.parent()).start();
@@ -93,6 +96,7 @@ fn names_that_are_not_addresses_are_read_through_the_files() {
 }
 
 #[test]
+#[ignore = "needs root, for namespaces and other users"]
 fn closed_memory_is_read_through_the_files() {
     isolated(|| {
         let node = Node::with("streaming --closed-memory").user(USERS[0]).start();
@@ -101,6 +105,7 @@ fn closed_memory_is_read_through_the_files() {
 }
 
 #[test]
+#[ignore = "needs FUSE"]
 fn a_site_can_turn_direct_sampling_off() {
     let node = Node::start("streaming");
     the_files_take_over(
@@ -111,6 +116,7 @@ fn a_site_can_turn_direct_sampling_off() {
 }
 
 #[test]
+#[ignore = "needs FUSE"]
 fn the_bytes_of_a_closed_endpoint_are_no_stall() {
     let node = Node::start("streaming --ranks 1 --qps 50");
     let daemon = ample().watch(node.parent()).start();
@@ -125,18 +131,21 @@ fn the_bytes_of_a_closed_endpoint_are_no_stall() {
 }
 
 #[test]
-fn a_stall_that_only_the_files_show_is_not_hidden_for_good() {
-    let node = Node::start("--ranks 1");
+#[ignore = "needs FUSE"]
+fn a_stall_that_only_memory_shows_is_no_stall_and_the_files_take_over() {
+    let node = Node::start("streaming --ranks 1");
     let daemon = ample().watch(node.parent()).start();
     settled(&daemon, 4, "direct");
-    // With the name kept and the object gone, memory says idle and the files say otherwise.
+    // With the name kept and the object gone, memory stands still and the files go on.
     node.tell("relocate 0:2");
+    wait_for("the reason", || has_text(&process(&daemon.dump(), node.pid(0))["coverage"]["reason"]).then_some(()));
     let moved = node.stall(0, 2);
     assert_eq!(daemon.wait_for_event("stuck")["path"], moved.path);
-    wait_for("the reason", || has_text(&process(&daemon.dump(), node.pid(0))["coverage"]["reason"]).then_some(()));
+    assert_eq!(verdicts(&daemon).len(), 1);
 }
 
 #[test]
+#[ignore = "needs FUSE"]
 fn a_qp_that_stalls_as_it_is_created_is_found() {
     let node = Node::start("--qps 100");
     let daemon = ample().watch(node.parent()).start();
@@ -146,6 +155,7 @@ fn a_qp_that_stalls_as_it_is_created_is_found() {
 }
 
 #[test]
+#[ignore = "needs FUSE"]
 fn qps_that_were_never_examined_are_not_counted_as_idle() {
     let node = Node::start("--ranks 1 --qps 3000");
     let daemon = Setup::new().watch(node.parent()).config("watch.direct = false\nwatch.cpu_budget = 0.1").start();
@@ -158,6 +168,7 @@ fn qps_that_were_never_examined_are_not_counted_as_idle() {
 }
 
 #[test]
+#[ignore = "needs FUSE"]
 fn the_oldest_look_ages_while_a_process_cannot_be_read() {
     let node = Node::start("--ranks 1");
     let daemon = Setup::new().watch(node.parent()).config("watch.direct = false\nwatch.cpu_budget = 100").start();
@@ -170,6 +181,7 @@ fn the_oldest_look_ages_while_a_process_cannot_be_read() {
 }
 
 #[test]
+#[ignore = "needs FUSE"]
 fn check_reads_every_qp_whatever_the_budget() {
     let node = Node::start("--ranks 2 --qps 300");
     let stalled = node.stall(1, 299);

@@ -40,6 +40,7 @@ fn the_committed_schemas_are_those_of_the_types() {
 }
 
 #[test]
+#[ignore = "needs FUSE"]
 fn real_reports_and_events_fit_as_do_later_additions_but_broken_ones_do_not() {
     let node = Node::start("--transports rc_mlx5,dc_mlx5,rc_verbs,ud");
     let daemon = Setup::new().watch(node.parent()).start();

@@ -15,6 +15,7 @@ use crate::support::ucx::{PERFTEST_LOOP, Ucx};
 use crate::support::{QPWATCH, Running, scratch, wait_for};
 
 #[test]
+#[ignore = "needs root, for namespaces and other users"]
 fn a_closed_process_in_a_private_namespace_is_denied_with_the_cause() {
     isolated(|| {
         let closed = || Node::with("--closed-memory --ranks 1").user(USERS[0]);
@@ -27,6 +28,7 @@ fn a_closed_process_in_a_private_namespace_is_denied_with_the_cause() {
 }
 
 #[test]
+#[ignore = "needs root, for namespaces and other users"]
 fn one_check_finds_every_stall_and_names_the_processes_that_do_not_answer() {
     isolated(|| {
         let first = Node::with("--job 11").user(USERS[0]).named("lmp").start();
@@ -60,6 +62,7 @@ fn one_check_finds_every_stall_and_names_the_processes_that_do_not_answer() {
 }
 
 #[test]
+#[ignore = "needs root, for namespaces and other users"]
 fn containers_whose_pids_and_paths_are_the_same_are_told_apart() {
     isolated(|| {
         let parent = scratch();
@@ -83,6 +86,7 @@ fn containers_whose_pids_and_paths_are_the_same_are_told_apart() {
 }
 
 #[test]
+#[ignore = "needs root, for namespaces and other users"]
 fn root_reads_another_users_mount_through_a_path_too() {
     isolated(|| {
         let node = Node::with("stall").user(USERS[0]).start();
@@ -93,6 +97,7 @@ fn root_reads_another_users_mount_through_a_path_too() {
 }
 
 #[test]
+#[ignore = "needs root, for namespaces and other users"]
 fn a_user_sees_their_own_processes_and_misses_nothing() {
     isolated(|| {
         let own = Node::with("streaming").user(USERS[0]).start();
@@ -107,6 +112,7 @@ fn a_user_sees_their_own_processes_and_misses_nothing() {
 }
 
 #[test]
+#[ignore = "needs root, for namespaces and other users"]
 fn a_reader_has_the_users_ids_and_nothing_of_roots() {
     isolated(|| {
         let node = Node::with("stall").user(USERS[0]).start();
@@ -125,6 +131,7 @@ fn a_reader_has_the_users_ids_and_nothing_of_roots() {
 }
 
 #[test]
+#[ignore = "needs root, for namespaces and other users"]
 fn a_dead_processs_mount_is_stale_and_leaves_the_status_alone() {
     isolated(|| {
         let mut node = Node::with("stall").user(USERS[0]).start();
@@ -136,6 +143,7 @@ fn a_dead_processs_mount_is_stale_and_leaves_the_status_alone() {
 }
 
 #[test]
+#[ignore = "needs root and UCX"]
 fn ucx_that_publishes_nothing_is_unknown_unless_the_site_accepts_it() {
     isolated(|| {
         let mut perftest = Command::new("nice");

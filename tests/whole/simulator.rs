@@ -23,6 +23,7 @@ fn entries(directory: impl AsRef<Path>) -> usize {
 }
 
 #[test]
+#[ignore = "needs FUSE"]
 fn an_endpoint_is_named_after_the_memory_that_holds_its_counters() {
     for (flags, found) in [("", true), ("--opaque-names", false)] {
         let node = Node::start(flags);
@@ -37,6 +38,7 @@ fn an_endpoint_is_named_after_the_memory_that_holds_its_counters() {
 }
 
 #[test]
+#[ignore = "needs FUSE"]
 fn a_new_endpoint_shows_once_its_interface_is_listed() {
     let node = Node::start("--qps 1");
     let endpoints = Path::new(&node.qp(0, 0).path).parent().unwrap().to_owned();
@@ -50,6 +52,7 @@ fn a_new_endpoint_shows_once_its_interface_is_listed() {
 }
 
 #[test]
+#[ignore = "needs FUSE"]
 fn a_value_that_has_grown_is_cut_unless_it_is_read_directly() {
     let node = Node::start("--qps 1 --traffic saturated");
     let qp = node.qp(0, 0);
@@ -59,6 +62,7 @@ fn a_value_that_has_grown_is_cut_unless_it_is_read_directly() {
 }
 
 #[test]
+#[ignore = "needs FUSE"]
 fn a_wedged_rank_holds_a_read_beyond_killing() {
     let node = Node::start("");
     let qp = node.qp(0, 0);
@@ -73,6 +77,7 @@ fn a_wedged_rank_holds_a_read_beyond_killing() {
 }
 
 #[test]
+#[ignore = "needs root, for namespaces and other users"]
 fn another_users_mount_refuses_root_and_goes_with_its_rank() {
     isolated(|| {
         let node = Node::with("").user(USERS[0]).named("lmp").start();
@@ -85,6 +90,7 @@ fn another_users_mount_refuses_root_and_goes_with_its_rank() {
 }
 
 #[test]
+#[ignore = "needs FUSE"]
 fn a_node_leaves_nothing_behind_when_it_is_signalled_or_its_parent_dies() {
     for (flags, orphaned) in [("--mode fuse", false), ("--mode plain", true), ("--mode fuse --single", true)] {
         let parent = scratch();
@@ -100,6 +106,7 @@ fn a_node_leaves_nothing_behind_when_it_is_signalled_or_its_parent_dies() {
 }
 
 #[test]
+#[ignore = "needs root, for namespaces and other users"]
 fn auto_mode_writes_plain_files_where_there_is_no_fuse() {
     isolated(|| {
         let mounted = Node::start("--mode auto");
@@ -113,6 +120,7 @@ fn auto_mode_writes_plain_files_where_there_is_no_fuse() {
 }
 
 #[test]
+#[ignore = "needs FUSE"]
 fn a_scenario_saved_on_windows_runs_its_steps_in_order() {
     let directory = scratch();
     let file = directory.path().join("scenario.toml");

@@ -26,6 +26,7 @@ fn run_link(arguments: &[&str]) -> (i32, String) {
 }
 
 #[test]
+#[ignore = "needs FUSE"]
 fn a_release_build_gets_the_line_that_only_assertions_give_the_script() {
     // The same seed gives both the same counters.
     let (release, debug) = (Node::start("--ucx 1.13"), Node::start("--ucx 1.13 --assertions"));
@@ -35,6 +36,7 @@ fn a_release_build_gets_the_line_that_only_assertions_give_the_script() {
 }
 
 #[test]
+#[ignore = "needs FUSE"]
 fn the_link_takes_the_scripts_flags_and_calls_unsignalled_sends_ok() {
     let node = Node::start("--assertions --transports rc_mlx5,dc_mlx5");
     node.stall(0, 6);
@@ -44,6 +46,7 @@ fn the_link_takes_the_scripts_flags_and_calls_unsignalled_sends_ok() {
 }
 
 #[test]
+#[ignore = "needs FUSE"]
 fn a_healthy_node_prints_nothing() {
     let node = Node::start("streaming --assertions");
     assert_eq!(run_link(&["-i2", "-p", node.parent().to_str().unwrap()]), (0, String::new()));

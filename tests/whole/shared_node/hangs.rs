@@ -40,6 +40,7 @@ fn wait_until_idle(daemon: &Daemon, qps: u32) {
 }
 
 #[test]
+#[ignore = "needs root, for namespaces and other users"]
 fn silent_processes_delay_no_verdict_and_are_watched_again_once_they_answer() {
     isolated(|| {
         let node = Node::with("--ranks 3").user(USERS[0]).start();
@@ -68,6 +69,7 @@ fn silent_processes_delay_no_verdict_and_are_watched_again_once_they_answer() {
 }
 
 #[test]
+#[ignore = "needs root, for namespaces and other users"]
 fn wedged_processes_make_nothing_pile_up() {
     isolated(|| {
         let wedged = Node::with("--ranks 12").user(USERS[0]).start();
@@ -91,6 +93,7 @@ fn wedged_processes_make_nothing_pile_up() {
 }
 
 #[test]
+#[ignore = "needs FUSE"]
 fn a_shell_gets_the_output_of_check_while_a_read_is_beyond_killing() {
     let node = Node::start("stall");
     node.tell("wedge 1");
@@ -104,6 +107,7 @@ fn a_shell_gets_the_output_of_check_while_a_read_is_beyond_killing() {
 }
 
 #[test]
+#[ignore = "needs root, for namespaces and other users"]
 fn the_daemon_stops_and_restarts_while_a_read_is_beyond_killing() {
     isolated(|| {
         let node = Node::with("").user(USERS[0]).start();
@@ -140,16 +144,19 @@ fn a_reader_is_replaced_after(blow: Signal) {
 }
 
 #[test]
+#[ignore = "needs root, for namespaces and other users"]
 fn a_killed_reader_is_replaced() {
     a_reader_is_replaced_after(Signal::KILL);
 }
 
 #[test]
+#[ignore = "needs root, for namespaces and other users"]
 fn a_stopped_reader_is_replaced() {
     a_reader_is_replaced_after(Signal::STOP);
 }
 
 #[test]
+#[ignore = "needs root, for namespaces and other users"]
 fn a_reader_that_is_killed_again_and_again_comes_back_ever_later_and_is_no_all_clear() {
     isolated(|| {
         let node = Node::with("").user(USERS[0]).start();

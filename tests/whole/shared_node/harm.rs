@@ -8,6 +8,7 @@ use crate::support::node::{Node, USERS, isolated};
 use crate::support::wait_for;
 
 #[test]
+#[ignore = "needs root, for namespaces and other users"]
 fn processes_that_opt_out_or_are_excluded_get_no_request() {
     isolated(|| {
         let stall = "stall --ranks 1";
@@ -32,6 +33,7 @@ fn processes_that_opt_out_or_are_excluded_get_no_request() {
 }
 
 #[test]
+#[ignore = "needs FUSE"]
 fn opting_out_holds_under_a_path_too_and_leaves_the_status_alone() {
     let node = Node::with("stall").env("QPWATCH_DISABLE", "1").start();
     let (code, report) = look(&mut check_of(&node));
@@ -39,12 +41,13 @@ fn opting_out_holds_under_a_path_too_and_leaves_the_status_alone() {
 }
 
 #[test]
+#[ignore = "needs FUSE"]
 fn only_what_a_verdict_needs_is_touched() {
     let node = Node::start("stall --ranks 1 --transports rc_mlx5,dc_mlx5,rc_verbs,ud");
     assert_eq!(look(&mut check_of(&node)).0, 2);
     let directories = ["*", "worker", "iface", "ep", "dci", "dci_pool"];
     let counters = ["qp_num", "prev_sw_pi", "sig_pi", "bb_max", "available", "unsignaled", "hw_ci", "cq_available"];
-    let needed = [&directories[..], &counters, &["psn", "acked_psn", "flags"]].concat();
+    let needed = [&directories[..], &counters, &["psn", "acked_psn", "flags", "qstart", "qend"]].concat();
     let status = node.status(0);
     let touched = status["touched"].as_object().unwrap();
     let is_needed =
@@ -53,6 +56,7 @@ fn only_what_a_verdict_needs_is_touched() {
 }
 
 #[test]
+#[ignore = "needs FUSE"]
 fn a_process_whose_endpoints_are_vanishing_is_listed_less_and_its_stall_is_still_found() {
     // Opaque names are never used again, so each closed endpoint's directory is seen to go.
     let node = Node::start("streaming --qps 8 --opaque-names");
