@@ -1,22 +1,29 @@
 //! Saves the samples that led up to each stall, as recordings in the state directory.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::fs;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
 use tokio::sync::broadcast::error::RecvError;
+use tokio::sync::mpsc;
+use tokio::task::{spawn_blocking, spawn_local};
 
 use super::hub::Hub;
 use crate::recording::Writer;
 use crate::report::EventKind;
 use crate::units::{Pid, Time};
+use crate::watch::Rules;
+use crate::watch::evidence::Evidence;
 
 const MOST_FILES: usize = 256;
 const MOST_BYTES: u64 = 64 << 20;
+const MOST_UNSAVED_BYTES: usize = 8 << 20;
+const RETRY: Duration = Duration::from_secs(5);
 /// One recording shows all of a process's queues, so its further stalls get none for this long.
 const PAUSE: Duration = Duration::from_secs(5);
 
@@ -24,21 +31,8 @@ pub async fn serve(hub: Rc<Hub>) {
     let mut batches = hub.events.subscribe();
     let mut saved: HashMap<Pid, Time> = HashMap::new();
     // Stories are cut at once, and wait here for the disk.
-    let (queue, mut waiting) = tokio::sync::mpsc::channel(MOST_FILES / 2);
-    tokio::task::spawn_local({
-        let hub = hub.clone();
-        async move {
-            while let Some(work) = waiting.recv().await {
-                let outcome: Option<anyhow::Result<()>> = tokio::task::spawn_blocking(work).await.ok();
-                hub.trouble(
-                    "stalls",
-                    outcome
-                        .and_then(Result::err)
-                        .map(|error| format!("stalls are not recorded: {}", error.root_cause())),
-                );
-            }
-        }
-    });
+    let (queue, waiting) = mpsc::channel(MOST_FILES / 2);
+    spawn_local(keep_saving(hub.clone(), waiting));
     loop {
         let batch = match batches.recv().await {
             Ok(batch) => batch,
@@ -51,15 +45,72 @@ pub async fn serve(hub: Rc<Hub>) {
             let Some(pid) = event.pid.filter(|pid| !saved.contains_key(pid)) else { continue };
             saved.insert(pid, now);
             let (story, rules) = (hub.recent.borrow().story(pid, now), hub.watch.borrow().rules().clone());
-            let dir = hub.config.borrow().state_dir().join("stalls");
             let name = format!("{}-{pid}.qpw", event.time.strftime("%Y%m%dT%H%M%SZ"));
-            let _ = queue.try_send(move || {
-                let mut writer = Writer::new(Vec::new(), &rules)?;
-                story.iter().try_for_each(|(time, evidence)| writer.write(*time, evidence))?;
-                save(&dir, &name, &writer.finish()?)
-            });
+            let _ = queue.try_send(Stall { name, rules, story });
         }
     }
+}
+
+/// A stall's evidence, and the name of its file.
+struct Stall {
+    name: String,
+    rules: Rules,
+    story: Vec<(Time, Arc<Evidence>)>,
+}
+
+#[derive(Clone)]
+struct Recording {
+    name: String,
+    bytes: Arc<[u8]>,
+}
+
+impl Stall {
+    fn encode(self) -> std::io::Result<Recording> {
+        let mut writer = Writer::new(Vec::new(), &self.rules)?;
+        for (time, evidence) in &self.story {
+            writer.write(*time, evidence)?;
+        }
+        Ok(Recording { name: self.name, bytes: writer.finish()?.into() })
+    }
+}
+
+/// Holds recordings in memory while the disk fails, and tries again, so that the trouble ends when its cause does.
+async fn keep_saving(hub: Rc<Hub>, mut waiting: mpsc::Receiver<Stall>) {
+    let dir = hub.config.borrow().state_dir().join("stalls");
+    let mut unsaved = VecDeque::new();
+    loop {
+        tokio::select! {
+            stall = waiting.recv() => {
+                let Some(stall) = stall else { return };
+                if let Ok(Ok(recording)) = spawn_blocking(|| stall.encode()).await {
+                    unsaved.push_back(recording);
+                }
+            }
+            () = tokio::time::sleep(RETRY), if !unsaved.is_empty() => {}
+        }
+        let failure = save_all(&dir, &mut unsaved).await.err();
+        let trouble = |error: anyhow::Error| {
+            // Only the cause, since the file's name would tell every user the pid.
+            format!("recordings of stalls are kept only in memory: {}", error.root_cause())
+        };
+        hub.trouble("stalls", failure.map(trouble));
+        while unsaved.len() > 1 && size_of_all(&unsaved) > MOST_UNSAVED_BYTES {
+            unsaved.pop_front();
+        }
+    }
+}
+
+fn size_of_all(recordings: &VecDeque<Recording>) -> usize {
+    recordings.iter().map(|recording| recording.bytes.len()).sum()
+}
+
+async fn save_all(dir: &Path, unsaved: &mut VecDeque<Recording>) -> anyhow::Result<()> {
+    while let Some(recording) = unsaved.front().cloned() {
+        let dir = dir.to_owned();
+        spawn_blocking(move || save(&dir, &recording.name, &recording.bytes)).await??;
+        unsaved.pop_front();
+    }
+    Ok(())
 }
 
 fn save(dir: &Path, name: &str, recording: &[u8]) -> anyhow::Result<()> {

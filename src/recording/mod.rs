@@ -9,6 +9,7 @@ use flate2::Compression;
 use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
 use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 
 use crate::report::{Finding, Report, Scope};
 use crate::units::Time;
@@ -16,6 +17,8 @@ use crate::watch::evidence::Evidence;
 use crate::watch::{Rules, Watch};
 
 const VERSION: u32 = 1;
+/// It holds only settings.
+const LONGEST_HEADER: u64 = 1 << 20;
 const LONGEST_LINE: u64 = 128 << 20;
 /// Unpacked.
 const LARGEST_RECORDING: u64 = 16 << 30;
@@ -63,22 +66,32 @@ impl<W: Write> Writer<W> {
     }
 }
 
-/// The report as it stood at the recording's end, or where the recording breaks off.
-pub fn replay(file: impl Read, all: bool) -> anyhow::Result<Report> {
-    let mut input = BufReader::new(GzDecoder::new(file).take(LARGEST_RECORDING));
+/// The settings from the first line.
+fn read_header(input: &mut impl BufRead) -> anyhow::Result<Rules> {
+    const NO_RECORDING: &str = "it is not a recording of qpwatch, or is cut off before its first record";
+
     let mut line = String::new();
-    let mut next = |line: &mut String| {
-        line.clear();
-        input.by_ref().take(LONGEST_LINE).read_line(line)
-    };
-    let header = next(&mut line).ok().and_then(|_| serde_json::from_str::<Header<serde_json::Value>>(&line).ok());
-    let header = header.context("it is not a recording of qpwatch, or is cut off before its first record")?;
+    let length = input.take(LONGEST_HEADER + 1).read_line(&mut line).ok().context(NO_RECORDING)?;
+    ensure!(length as u64 <= LONGEST_HEADER, "its first line is beyond the limit of {} MiB", LONGEST_HEADER >> 20);
+    // The settings of a later format may have any shape, so its number is looked at first.
+    let header: Header<&RawValue> = serde_json::from_str(&line).ok().context(NO_RECORDING)?;
     ensure!(
         header.qpwatch_recording == VERSION,
         "it has format {}, and this qpwatch reads format {VERSION}: upgrade it",
         header.qpwatch_recording
     );
-    let mut watch = Watch::new(serde_json::from_value(header.rules).context("its settings cannot be read")?);
+    serde_json::from_str(header.rules.get()).context("its settings cannot be read")
+}
+
+/// The report as it stood at the recording's end, or where the recording breaks off.
+pub fn replay(file: impl Read, all: bool) -> anyhow::Result<Report> {
+    let mut input = BufReader::new(GzDecoder::new(file).take(LARGEST_RECORDING));
+    let mut watch = Watch::new(read_header(&mut input)?);
+    let mut line = String::new();
+    let mut next = |line: &mut String| {
+        line.clear();
+        input.by_ref().take(LONGEST_LINE).read_line(line)
+    };
     let mut now = Time::default();
     let mut play = || loop {
         next(&mut line)?;

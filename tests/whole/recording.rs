@@ -3,8 +3,9 @@
 use std::io::Read;
 use std::path::Path;
 
+use crate::daemon::{finds, sh};
 use crate::support::daemon::Setup;
-use crate::support::node::Node;
+use crate::support::node::{Node, isolated};
 use crate::support::{json, qpwatch, scratch, wait_for};
 
 fn replay(file: &Path) -> (i32, serde_json::Value) {
@@ -12,6 +13,7 @@ fn replay(file: &Path) -> (i32, serde_json::Value) {
 }
 
 #[test]
+#[ignore = "needs FUSE"]
 fn a_recording_replays_to_the_live_report_and_holds_no_secret() {
     let node = Node::with("--transports rc_mlx5,rc_verbs,ud --traffic streaming").env("API_TOKEN", "hunter2").start();
     let stalled = node.stall(0, 0);
@@ -39,6 +41,7 @@ fn a_recording_replays_to_the_live_report_and_holds_no_secret() {
 }
 
 #[test]
+#[ignore = "needs FUSE"]
 fn the_daemon_keeps_what_led_up_to_a_stall() {
     let node = Node::start("--qps 300 --traffic streaming");
     let daemon = Setup::new().watch(node.parent()).start();
@@ -63,18 +66,49 @@ fn a_recording_of_format_1_still_opens() {
     assert_eq!((code, &report["complete"], &report["counts"]["stuck"]), (2, &true.into(), &1.into()));
 }
 
+fn gzip(text: &str) -> Vec<u8> {
+    let mut packed = Vec::new();
+    flate2::read::GzEncoder::new(text.as_bytes(), flate2::Compression::fast()).read_to_end(&mut packed).unwrap();
+    packed
+}
+
 #[test]
 fn what_is_no_recording_is_refused_by_name() {
-    let (dir, mut newer) = (scratch(), Vec::new());
-    flate2::read::GzEncoder::new(&b"{\"qpwatch_recording\":9,\"rules\":null}\n"[..], Default::default())
-        .read_to_end(&mut newer)
-        .unwrap();
-    for (content, cause) in
-        [(&b""[..], "not a recording"), (b"{\"schema\": 1}\n", "not a recording"), (&newer, "format 9")]
-    {
+    let dir = scratch();
+    let huge_header = format!("{{\"qpwatch_recording\":1,\"rules\":[{}0]}}\n", "0,".repeat(1 << 20));
+    for (content, cause) in [
+        (Vec::new(), "not a recording"),
+        (b"{\"schema\": 1}\n".into(), "not a recording"),
+        (gzip("{\"qpwatch_recording\":9,\"rules\":null}\n"), "format 9"),
+        (gzip(&huge_header), "first line is beyond the limit of 1 MiB"),
+    ] {
         std::fs::write(dir.path().join("file"), content).unwrap();
         let output = qpwatch().arg("replay").arg(dir.path().join("file")).output().unwrap();
         let message = String::from_utf8_lossy(&output.stderr);
         assert!(output.status.code() == Some(3) && message.contains(cause) && message.contains("/file"), "{output:?}");
     }
+}
+
+#[test]
+#[ignore = "needs root, to mount a small disk"]
+fn a_full_disk_is_one_trouble_that_ends_with_it_and_costs_no_recording() {
+    isolated(|| {
+        let (node, disk) = (Node::start("--mode plain --ranks 3"), scratch());
+        let path = disk.path().to_str().unwrap();
+        sh(&format!("mount -t tmpfs -o size=1m disk {path}; fallocate -l 1MiB {path}/ballast"));
+        let daemon = Setup::new().watch(node.parent()).args(["--state-dir", path]).start();
+        let count = |words: &str| daemon.events().iter().filter(|event| event.to_string().contains(words)).count();
+        for rank in 0..3 {
+            node.stall(rank, 0);
+            wait_for("the stall", || (count(r#""event":"stuck""#) > rank).then_some(()));
+        }
+        wait_for("the trouble", || finds(&daemon, "stalls").then_some(()));
+
+        std::fs::remove_file(disk.path().join("ballast")).unwrap();
+        wait_for("every trouble to end", || (!finds(&daemon, "space")).then_some(()));
+        let recordings = || glob::glob(&format!("{path}/stalls/*.qpw")).unwrap().count();
+        wait_for("the recordings", || (recordings() == 3).then_some(()));
+        assert_eq!(count("recordings of stalls"), 1);
+        sh(&format!("umount -l {path}"));
+    });
 }
