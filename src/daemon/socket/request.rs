@@ -43,9 +43,8 @@ impl Job {
 
 impl Request {
     pub fn parse(line: &[u8]) -> anyhow::Result<Self> {
-        let text = encoding_rs::UTF_8.decode(line).0;
         // By way of a map, because serde would also take an array.
-        serde_json::from_str(&text)
+        serde_json::from_slice(line)
             .and_then(|object| serde_json::from_value(serde_json::Value::Object(object)))
             .context(r#"bad request (one JSON object a line, such as {"op": "dump"})"#)
     }

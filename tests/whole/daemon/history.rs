@@ -19,6 +19,7 @@ fn append(file: &PathBuf, text: &str) {
 }
 
 #[test]
+#[ignore = "needs FUSE"]
 fn every_event_that_was_shown_survives_kill_9_in_a_storm() {
     let node = Node::start("--qps 100");
     let mut daemon = watch(&node);
@@ -59,6 +60,7 @@ fn the_oldest_files_go_when_the_history_is_full() {
 }
 
 #[test]
+#[ignore = "needs root, to mount a small disk"]
 fn a_full_disk_is_reported_and_its_events_are_saved_once_there_is_room() {
     isolated(|| {
         let (node, disk) = (Node::start("--mode plain"), scratch());

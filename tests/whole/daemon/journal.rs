@@ -26,6 +26,7 @@ fn entries(matches: &[&str]) -> Vec<Value> {
 }
 
 #[test]
+#[ignore = "needs root, FUSE and systemd-journald"]
 fn a_stall_and_its_recovery_are_found_in_the_journal_by_qp_number() {
     isolated(|| {
         let (_journald, node) = (journald(), Node::start("--job 77"));
@@ -52,6 +53,7 @@ fn a_stall_and_its_recovery_are_found_in_the_journal_by_qp_number() {
 }
 
 #[test]
+#[ignore = "needs root, FUSE and systemd-journald"]
 fn a_storm_is_a_few_entries_and_a_count_while_the_socket_has_it_all() {
     isolated(|| {
         let (_journald, node) = (journald(), Node::start("--qps 100"));
@@ -72,6 +74,7 @@ fn a_storm_is_a_few_entries_and_a_count_while_the_socket_has_it_all() {
 }
 
 #[test]
+#[ignore = "needs root, FUSE and systemd-journald"]
 fn a_blocked_journal_is_reported_and_gets_its_entries_later() {
     isolated(|| {
         // A new network namespace queues only this many datagrams, whatever the machine's setting.
