@@ -24,6 +24,7 @@ use self::journal::{Destination, Journal};
 use self::summaries::Summaries;
 use self::systemd::Manager;
 use crate::config::Config;
+use crate::metrics::Metrics;
 use crate::pipeline::Pipeline;
 
 /// How long a stop waits for a disk, and then for the journal.
@@ -40,7 +41,7 @@ pub async fn serve(source: reload::Source) -> anyhow::Result<()> {
     let history = Rc::new(History::new(&config));
     let pipeline = Pipeline::start(&config, config.host())?.keeping_the_port_record(&config);
     let hub = Hub::new(&pipeline, config, Journal::start(Destination::Journal)?, Some(history.clone()));
-    crate::metrics::start(hub.clone())?;
+    let metrics = Metrics::start(hub.clone())?;
     let summaries = Summaries::start(hub.clone());
     spawn_local(actions::serve(hub.clone()));
     spawn_local(stalls::serve(hub.clone()));
@@ -59,7 +60,8 @@ pub async fn serve(source: reload::Source) -> anyhow::Result<()> {
     manager.stopping();
     server.abort();
     hub.journal.say("qpwatch stops".into());
-    let _ = tokio::time::timeout(LAST_WRITES, async { tokio::join!(summaries.flush(), history.caught_up()) }).await;
+    let last_writes = async { tokio::join!(summaries.flush(), history.caught_up(), metrics.stop()) };
+    let _ = tokio::time::timeout(LAST_WRITES, last_writes).await;
     hub.journal.flush(LAST_WRITES).await;
     Ok(())
 }

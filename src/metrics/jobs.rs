@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::page::{Labels, Page, label_value, with};
-use crate::report::{Counts, JobState, Report, Visibility, Workload};
+use crate::report::{Counts, JobState, Process, Report, Visibility, Workload};
 
 /// All that one `job_id` and `uid` stand for on this node.
 #[derive(Default)]
@@ -12,13 +12,14 @@ struct Share {
     counts: Counts,
     processes: BTreeMap<Visibility, u32>,
     states: BTreeMap<JobState, u32>,
+    out_of_sight: u32,
     quiet: bool,
     quiet_s: Option<f64>,
 }
 
 impl Share {
     fn urgency(&self) -> impl Ord + use<> {
-        (self.counts.stuck > 0, self.quiet, self.processes.contains_key(&Visibility::Unresponsive), self.counts.total())
+        (self.counts.stuck > 0, self.quiet, self.out_of_sight > 0, self.counts.total())
     }
 }
 
@@ -28,12 +29,15 @@ fn labels(owner: &Workload) -> Labels {
 }
 
 /// Most urgent first.
-fn shares(report: &Report) -> Vec<(Labels, Share)> {
+fn shares(report: &Report, out_of_sight: &[&Process]) -> Vec<(Labels, Share)> {
     let mut shares = BTreeMap::<Labels, Share>::new();
     for process in &report.processes {
         let share = shares.entry(labels(&process.owner)).or_default();
         share.counts += process.counts;
         *share.processes.entry(process.visibility).or_default() += 1;
+    }
+    for process in out_of_sight {
+        shares.entry(labels(&process.owner)).or_default().out_of_sight += 1;
     }
     for job in &report.jobs {
         let share = shares.entry(labels(&job.owner)).or_default();
@@ -47,8 +51,8 @@ fn shares(report: &Report) -> Vec<(Labels, Share)> {
 }
 
 /// A count of zero gets no series: jobs come and go, and every new series costs the server.
-pub fn add(page: &mut Page, report: &Report, max_jobs: usize) {
-    let mut shares = shares(report);
+pub fn add(page: &mut Page, report: &Report, out_of_sight: &[&Process], max_jobs: usize) {
+    let mut shares = shares(report, out_of_sight);
     let omitted = shares.len().saturating_sub(max_jobs);
     shares.truncate(max_jobs);
     page.gauge("jobs_omitted", "Jobs beyond max_jobs, which have no series of their own", omitted as f64);
@@ -64,12 +68,18 @@ pub fn add(page: &mut Page, report: &Report, max_jobs: usize) {
     });
     page.gauges("job_processes", "The job's processes on this node, by visibility", processes);
 
+    let unseen = shares.iter().filter(|(_, share)| share.out_of_sight > 0);
+    let unseen = unseen.map(|(job, share)| (job.clone(), f64::from(share.out_of_sight)));
+    page.gauges("job_processes_out_of_sight", "The job's processes that can no longer be seen into", unseen);
+
     let states = shares.iter().flat_map(|(job, share)| {
         share.states.iter().map(move |(state, count)| (with(job, "state", state), f64::from(*count)))
     });
     page.gauges("job_state", "Present for the state that the job has on this node", states);
 
-    let quiet = shares.iter().map(|(job, share)| (job.clone(), f64::from(share.quiet)));
+    // A 0 says that this node does not agree that the job hangs, so the leftovers of ended processes get none.
+    let running = shares.iter().filter(|(_, share)| !share.states.is_empty());
+    let quiet = running.map(|(job, share)| (job.clone(), f64::from(share.quiet)));
     page.gauges("job_quiet", "1 if the job has only waited for long enough to warn of", quiet);
 
     let quiet_s = shares.iter().filter_map(|(job, share)| Some((job.clone(), share.quiet_s?)));

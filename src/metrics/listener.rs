@@ -21,7 +21,7 @@ const LARGEST_REQUEST: usize = 16 << 10;
 const CLIENT_TIME: Duration = Duration::from_secs(10);
 /// Also keeps a failing `accept` from spinning.
 const BETWEEN_CLIENTS: Duration = Duration::from_millis(20);
-const BIND_AGAIN: Duration = Duration::from_secs(10);
+const BIND_AGAIN: Duration = Duration::from_secs(5);
 
 /// Takes no host name, since looking one up could block the daemon.
 pub fn address(text: &str) -> anyhow::Result<SocketAddr> {
@@ -34,7 +34,7 @@ pub fn address(text: &str) -> anyhow::Result<SocketAddr> {
     .with_context(|| format!("cannot serve metrics on {text:?}: write an IP address and a port, as in 127.0.0.1:9758"))
 }
 
-pub fn bind(listen: Option<&str>) -> anyhow::Result<Option<TcpListener>> {
+fn bind(listen: Option<&str>) -> anyhow::Result<Option<TcpListener>> {
     let Some(address) = listen.map(address).transpose()? else { return Ok(None) };
     let bind = || {
         let listener = std::net::TcpListener::bind(address)?;
@@ -44,26 +44,28 @@ pub fn bind(listen: Option<&str>) -> anyhow::Result<Option<TcpListener>> {
     bind().map(Some).with_context(|| format!("cannot serve metrics on {address}"))
 }
 
-/// Serves on `bound`, and moves when a reload changes the address.
-pub async fn serve(source: Rc<Source>, mut bound: Option<TcpListener>) {
+/// Serves on the configured address, and moves when a reload changes it. The watching must not depend on a free
+/// port, so one that is taken is a trouble, and is tried again.
+pub async fn serve(source: Rc<Source>) {
     let mut reloads = source.hub.config.subscribe();
-    let mut listen = source.settings().listen;
     loop {
+        let listen = source.settings().listen;
+        // Closed at the end of each turn, as the next address may overlap this one.
+        let bound = bind(listen.as_deref());
+        let retry = BIND_AGAIN.as_secs();
+        let trouble = bound.as_ref().err().map(|error| format!("{error:#}; trying again every {retry} s"));
+        source.hub.trouble("metrics listener", trouble);
+        let serve_or_wait = async {
+            match &bound {
+                Ok(Some(listener)) => accept(&source, listener).await,
+                Ok(None) => std::future::pending().await,
+                Err(_) => sleep(BIND_AGAIN).await,
+            }
+        };
         tokio::select! {
             _ = reloads.wait_for(|config| config.metrics.listen != listen) => {}
-            () = async {
-                match &bound {
-                    Some(listener) => accept(&source, listener).await,
-                    None => sleep(BIND_AGAIN).await,
-                }
-            }, if listen.is_some() => {}
+            () = serve_or_wait => {}
         }
-        // Closed first, as the new address may overlap the old.
-        drop(bound);
-        listen = source.settings().listen;
-        let outcome = bind(listen.as_deref());
-        source.hub.trouble("metrics listener", outcome.as_ref().err().map(|error| format!("{error:#}")));
-        bound = outcome.ok().flatten();
     }
 }
 

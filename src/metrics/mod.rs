@@ -5,6 +5,7 @@ mod jobs;
 mod listener;
 pub mod page;
 mod series;
+mod sight;
 mod textfile;
 
 use std::cell::RefCell;
@@ -14,10 +15,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::ensure;
 use tokio::sync::broadcast::{self, error::RecvError};
-use tokio::task::spawn_local;
+use tokio::sync::oneshot;
+use tokio::task::{JoinHandle, spawn_local};
 
 use self::cost::Meter;
-use self::series::Tally;
+use self::series::EventCounts;
+use self::sight::Sight;
 use crate::daemon::hub::Hub;
 use crate::report::{Event, Scope};
 use crate::units::Span;
@@ -32,13 +35,13 @@ pub struct Settings {
     pub listen: Option<String>,
     pub textfile: Option<PathBuf>,
     pub textfile_interval: Span,
-    /// How many jobs get series of their own.
+    /// How many jobs get series of their own. None by default, since every user of a node can read its metrics.
     pub max_jobs: usize,
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { listen: None, textfile: None, textfile_interval: Span::secs(15), max_jobs: 64 }
+        Self { listen: None, textfile: None, textfile_interval: Span::secs(15), max_jobs: 0 }
     }
 }
 
@@ -61,7 +64,8 @@ impl Settings {
 /// Where both outputs get their page.
 struct Source {
     hub: Rc<Hub>,
-    tally: RefCell<Tally>,
+    event_counts: RefCell<EventCounts>,
+    sight: RefCell<Sight>,
     meter: RefCell<Meter>,
     latest: RefCell<Option<(Instant, String)>>,
 }
@@ -79,30 +83,43 @@ impl Source {
         }
         let report = self.hub.overview(&Scope::default());
         let cost = self.meter.borrow_mut().read(&self.hub.reader_pids.borrow());
-        let page = series::render(&report, &self.tally.borrow(), cost, self.settings().max_jobs);
+        let out_of_sight = self.sight.borrow_mut().lost(&report);
+        let page = series::render(&report, &out_of_sight, &self.event_counts.borrow(), cost, self.settings().max_jobs);
         self.latest.replace(Some((Instant::now(), page.clone())));
         page
     }
 }
 
-/// Binds the listener, if one is set, and serves metrics in tasks of their own.
-///
-/// With both outputs off, the tasks wake only for an event or a reload, which may turn them on.
-pub fn start(hub: Rc<Hub>) -> anyhow::Result<()> {
-    let events = hub.events.subscribe();
-    let source = Rc::new(Source { hub, tally: <_>::default(), meter: <_>::default(), latest: <_>::default() });
-    source.settings().validate()?;
-    let bound = listener::bind(source.settings().listen.as_deref())?;
-    spawn_local(listener::serve(source.clone(), bound));
-    spawn_local(textfile::write(source.clone()));
-    spawn_local(count(source, events));
-    Ok(())
+/// The tasks that serve metrics.
+pub struct Metrics {
+    stop: oneshot::Sender<()>,
+    textfile: JoinHandle<()>,
+}
+
+impl Metrics {
+    /// With both outputs off, the tasks wake only for an event or a reload, which may turn them on.
+    pub fn start(hub: Rc<Hub>) -> anyhow::Result<Self> {
+        let events = hub.events.subscribe();
+        let (event_counts, sight, meter, latest) = Default::default();
+        let source = Rc::new(Source { hub, event_counts, sight, meter, latest });
+        source.settings().validate()?;
+        let (stop, stopped) = oneshot::channel();
+        spawn_local(listener::serve(source.clone()));
+        spawn_local(count(source.clone(), events));
+        Ok(Self { stop, textfile: spawn_local(textfile::write(source, stopped)) })
+    }
+
+    /// Removes the textfile.
+    pub async fn stop(self) {
+        let _ = self.stop.send(());
+        let _ = self.textfile.await;
+    }
 }
 
 async fn count(source: Rc<Source>, mut events: broadcast::Receiver<Rc<[Event]>>) {
     loop {
         match events.recv().await {
-            Ok(batch) => batch.iter().for_each(|event| source.tally.borrow_mut().count(event)),
+            Ok(batch) => batch.iter().for_each(|event| source.event_counts.borrow_mut().count(event)),
             Err(RecvError::Lagged(_)) => {}
             Err(RecvError::Closed) => return,
         }

@@ -9,16 +9,16 @@ use super::cost::Cost;
 use super::jobs;
 use super::page::{Labels, Page, with};
 use crate::report::port::PortFault;
-use crate::report::{Cause, Event, EventKind, Method, Port, Report, Status, Visibility};
+use crate::report::{Cause, Event, EventKind, Method, Port, Process, Report, Status, Visibility};
 
 /// The events since the daemon started.
 #[derive(Default)]
-pub struct Tally {
+pub struct EventCounts {
     events: BTreeMap<EventKind, u64>,
     stalls: BTreeMap<Cause, u64>,
 }
 
-impl Tally {
+impl EventCounts {
     pub fn count(&mut self, event: &Event) {
         *self.events.entry(event.event).or_default() += 1;
         if event.event == EventKind::Stuck {
@@ -27,13 +27,20 @@ impl Tally {
     }
 }
 
-pub fn render(report: &Report, tally: &Tally, cost: Option<Cost>, max_jobs: usize) -> String {
+pub fn render(
+    report: &Report,
+    out_of_sight: &[&Process],
+    counts: &EventCounts,
+    cost: Option<Cost>,
+    max_jobs: usize,
+) -> String {
     let mut page = Page::new();
     node(&mut page, report);
     coverage(&mut page, report);
-    jobs::add(&mut page, report, max_jobs);
+    page.gauge("processes_out_of_sight", "Processes that can no longer be seen into", out_of_sight.len() as f64);
+    jobs::add(&mut page, report, out_of_sight, max_jobs);
     ports(&mut page, &report.ports);
-    events(&mut page, tally);
+    events(&mut page, counts);
     agent(&mut page, cost);
     page.text()
 }
@@ -54,6 +61,7 @@ fn node(page: &mut Page, report: &Report) {
     page.gauge("report_timestamp_seconds", "When these metrics were taken", report.time.as_second() as f64);
     let qps = report.counts.each().map(|(state, count)| (with(&[], "state", state), count as f64));
     page.gauges("qps", "Queue pairs, by state", qps);
+    page.gauge("qps_in_error", "QPs in the error state whose job waits", report.qps_in_error as f64);
     let processes = by_word(&[], "visibility", |visibility: Visibility| {
         report.processes.iter().filter(|process| process.visibility == visibility).count() as u64
     });
@@ -86,10 +94,10 @@ fn ports(page: &mut Page, ports: &[Port]) {
     page.counters("port_growth", "Growth of error, retransmission and congestion counters", growth);
 }
 
-fn events(page: &mut Page, tally: &Tally) {
-    let events = by_word(&[], "event", |kind: EventKind| tally.events.get(&kind).copied().unwrap_or(0));
+fn events(page: &mut Page, counts: &EventCounts) {
+    let events = by_word(&[], "event", |kind: EventKind| counts.events.get(&kind).copied().unwrap_or(0));
     page.counters("events", "Events, by kind", events);
-    let stalls = by_word(&[], "cause", |cause: Cause| tally.stalls.get(&cause).copied().unwrap_or(0));
+    let stalls = by_word(&[], "cause", |cause: Cause| counts.stalls.get(&cause).copied().unwrap_or(0));
     page.counters("stalls", "QPs that became stuck, by cause", stalls);
 }
 
@@ -110,10 +118,16 @@ mod tests {
 
     /// Series come in no fixed order.
     fn series(report: &Report, max_jobs: usize) -> Vec<String> {
-        let mut tally = Tally::default();
-        tally
+        let mut counts = EventCounts::default();
+        counts
             .count(&Event { cause: Some(Cause::LinkDown), ..Event::new(EventKind::Stuck, report.time, "", "".into()) });
-        let page = render(report, &tally, Some(Cost { cpu_s: 1.5, memory_bytes: 1 << 23, readers: 2 }), max_jobs);
+        let page = render(
+            report,
+            &[&report.processes[3]],
+            &counts,
+            Some(Cost { cpu_s: 1.5, memory_bytes: 1 << 23, readers: 2 }),
+            max_jobs,
+        );
         let mut lines: Vec<_> = page.lines().filter(|line| !line.starts_with('#')).map(str::to_owned).collect();
         lines.sort();
         lines
@@ -123,6 +137,13 @@ mod tests {
     fn names_and_labels_stay_as_released() {
         let page = series(&example::report(), 64).join("\n").replace(env!("CARGO_PKG_VERSION"), "X");
         insta::assert_snapshot!(page);
+    }
+
+    #[test]
+    fn by_default_no_series_names_a_job_or_a_user() {
+        let lines = series(&example::report(), crate::metrics::Settings::default().max_jobs);
+        assert!(lines.iter().all(|line| !line.contains("job_id") && !line.contains("uid")), "{lines:#?}");
+        assert!(lines.contains(&r#"qpwatch_qps{state="stuck"} 1.0"#.into()));
     }
 
     #[test]

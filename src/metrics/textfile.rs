@@ -1,9 +1,11 @@
-//! Keeps a file of metrics fresh for node_exporter's textfile collector.
+//! Keeps a file of metrics fresh for node_exporter's textfile collector, and removes it when nobody will.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
 
+use tokio::sync::oneshot;
+use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
 use super::Source;
@@ -12,37 +14,43 @@ use crate::sys::file;
 const CONCERN: &str = "metrics textfile";
 const SLOW: Duration = Duration::from_secs(30);
 
-pub async fn write(source: Rc<Source>) {
+/// Runs until `stop` fires. node_exporter would serve a file that was left behind for ever, with its stalls and faults.
+pub async fn write(source: Rc<Source>, mut stop: oneshot::Receiver<()>) {
     let mut reloads = source.hub.config.subscribe();
     loop {
         let settings = source.settings();
         let trouble = match &settings.textfile {
-            Some(path) => replace(&source, path).await.err().map(|error| summary(&error)),
+            Some(path) => replace(&source, path).await.err().map(|error| format!("{error:#}")),
             None => None,
         };
         source.hub.trouble(CONCERN, trouble);
-        tokio::select! {
-            _ = reloads.wait_for(|config| config.metrics != settings) => {}
-            () = sleep(settings.textfile_interval.0), if settings.textfile.is_some() => {}
+        let stopping = tokio::select! {
+            _ = &mut stop => true,
+            _ = reloads.wait_for(|config| config.metrics != settings) => false,
+            () = sleep(settings.textfile_interval.0), if settings.textfile.is_some() => false,
+        };
+        let moved = source.settings().textfile != settings.textfile;
+        if let Some(path) = settings.textfile.filter(|_| stopping || moved) {
+            remove(path).await;
         }
-    }
-}
-
-/// Leaves out the draft's random name, which would make each failure a new trouble.
-fn summary(error: &anyhow::Error) -> String {
-    match error.downcast_ref::<std::io::Error>() {
-        Some(cause) => format!("{error}: {}", cause.kind()),
-        None => error.to_string(),
+        if stopping {
+            return;
+        }
     }
 }
 
 /// Waits a write out however long it takes, so that a hung file system holds one thread and no more.
 async fn replace(source: &Source, path: &Path) -> anyhow::Result<()> {
     let (page, target) = (source.page(), path.to_owned());
-    let mut write = tokio::task::spawn_blocking(move || file::replace(&target, page.as_bytes(), 0o644));
+    let mut write = spawn_blocking(move || file::replace(&target, page.as_bytes(), 0o644));
     if let Ok(outcome) = timeout(SLOW, &mut write).await {
         return outcome?;
     }
     source.hub.trouble(CONCERN, Some(format!("writing {} hangs", path.display())));
     write.await?
+}
+
+/// A file that cannot be removed does no harm, as the alert rules pass over one whose timestamp stands still.
+async fn remove(path: PathBuf) {
+    let _ = spawn_blocking(move || std::fs::remove_file(path)).await;
 }

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::support::daemon::Setup;
 use super::support::node::{Node, isolated};
-use super::support::{Running, qpwatch, scratch, signal, wait_for};
+use super::support::{Running, scratch, signal, wait_for};
 
 const PACKAGING: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/packaging");
 const AGENTS: [&str; 2] = ["127.0.0.1:9758", "127.0.0.1:9759"];
@@ -54,12 +54,14 @@ fn promtool(arguments: &str, input: &str) {
 }
 
 #[test]
+#[ignore = "needs promtool"]
 fn promtool_accepts_the_rules_and_passes_their_tests() {
     promtool("check rules qpwatch.rules.yml", "");
     promtool("test rules qpwatch.rules.test.yml", "");
 }
 
 #[test]
+#[ignore = "needs root, FUSE and Prometheus"]
 fn a_real_prometheus_raises_one_alert_for_a_job_stuck_on_two_nodes_and_answers_the_dashboard() {
     isolated(|| {
         let dir = scratch();
@@ -70,7 +72,11 @@ fn a_real_prometheus_raises_one_alert_for_a_job_stuck_on_two_nodes_and_answers_t
         }
         let nodes = AGENTS.map(|_| Node::start("--job 9912"));
         let _daemons = [0, 1].map(|n| {
-            let setup = Setup::new().watch(nodes[n].parent()).args(["--metrics", AGENTS[n], "--sysfs"]);
+            let setup = Setup::new().config("metrics.max_jobs = 64").watch(nodes[n].parent()).args([
+                "--metrics",
+                AGENTS[n],
+                "--sysfs",
+            ]);
             setup.args([dir.path().join("sys")]).start()
         });
         let config = json!({
@@ -105,7 +111,10 @@ fn a_real_prometheus_raises_one_alert_for_a_job_stuck_on_two_nodes_and_answers_t
         let rules = fs::read_to_string(format!("{PACKAGING}/prometheus/qpwatch.rules.yml")).unwrap();
         for text in [&dashboard, &rules] {
             let words = text.split(|c: char| !c.is_ascii_lowercase() && c != '_' && c != ':');
-            for name in words.filter(|word| word.starts_with("qpwatch_")) {
+            // No rank is out of sight here, and a job's count of zero has no series.
+            for name in
+                words.filter(|word| word.starts_with("qpwatch_") && *word != "qpwatch_job_processes_out_of_sight")
+            {
                 wait_for(name, || query(name)?.pop());
             }
         }
@@ -115,7 +124,7 @@ fn a_real_prometheus_raises_one_alert_for_a_job_stuck_on_two_nodes_and_answers_t
         for target in panels.iter().flat_map(|panel| panel["targets"].as_array().unwrap()) {
             assert!(query(target["expr"].as_str().unwrap()).is_some(), "{target}");
         }
-        assert_eq!(until(panels[0]["targets"][0]["expr"].as_str().unwrap(), 1)[0]["value"][1], "1");
+        assert_eq!(until(panels[0]["targets"][0]["expr"].as_str().unwrap(), 1)[0]["value"][1], "2");
 
         nodes.iter().for_each(|node| node.recover(0, 1));
         until(firing, 0);
@@ -123,6 +132,7 @@ fn a_real_prometheus_raises_one_alert_for_a_job_stuck_on_two_nodes_and_answers_t
 }
 
 #[test]
+#[ignore = "needs root, for namespaces"]
 fn the_listener_refuses_bad_requests_outlasts_idle_clients_and_follows_a_reload() {
     isolated(|| {
         let listen = |address: &str| format!("[metrics]\nlisten = '{address}'\n");
@@ -138,12 +148,6 @@ fn the_listener_refuses_bad_requests_outlasts_idle_clients_and_follows_a_reload(
         idle.iter().for_each(|client| client.set_nonblocking(true).unwrap());
         assert!(idle.iter().filter(|client| client.peek(&mut [0]).is_err()).count() <= 16);
 
-        let mut second = qpwatch();
-        second.args(["daemon", "--metrics", AGENTS[0], "--socket", "second.sock", "--state-dir", "second"]);
-        let refusal = second.current_dir(&daemon.dir).output().unwrap();
-        assert!(String::from_utf8_lossy(&refusal.stderr).contains("cannot serve metrics on 127.0.0.1:9758"));
-        assert_eq!(refusal.status.code(), Some(3));
-
         fs::write(&daemon.config_file, listen(AGENTS[1])).unwrap();
         signal(daemon.pid(), Signal::HUP);
         wait_for("the new address", || get(AGENTS[1], "/metrics"));
@@ -152,6 +156,7 @@ fn the_listener_refuses_bad_requests_outlasts_idle_clients_and_follows_a_reload(
 }
 
 #[test]
+#[ignore = "needs root, FUSE and promtool"]
 fn the_textfile_is_replaced_whole_and_a_missing_directory_is_reported_once_and_outlasted() {
     isolated(|| {
         let (node, dir) = (Node::start(""), scratch());
@@ -180,4 +185,40 @@ fn the_textfile_is_replaced_whole_and_a_missing_directory_is_reported_once_and_o
             assert!(fs::read_to_string(table).unwrap_or_default().lines().count() <= 1, "something listens");
         }
     });
+}
+
+#[test]
+#[ignore = "needs root, for namespaces"]
+fn a_port_that_is_taken_is_a_trouble_until_it_is_free_and_the_page_names_no_job() {
+    isolated(|| {
+        let squatter = std::net::TcpListener::bind(AGENTS[0]).unwrap();
+        let node = Node::start("--mode plain --job 424242");
+        let daemon = Setup::new().watch(node.parent()).args(["--metrics", AGENTS[0]]).start();
+        let trouble = daemon.wait_for_event("trouble");
+        assert!(trouble["message"].as_str().unwrap().contains("cannot serve metrics on 127.0.0.1:9758"), "{trouble}");
+        node.stall(0, 0);
+        daemon.wait_for_event("stuck");
+
+        drop(squatter);
+        let page = wait_for("the listener", || get(AGENTS[0], "/metrics"));
+        assert!(!crate::daemon::finds(&daemon, "cannot serve metrics"));
+        assert_eq!(value(&page, r#"qpwatch_qps{state="stuck"}"#), Some(1.0));
+        assert_eq!(value(&page, r#"qpwatch_events_total{event="trouble"}"#), Some(1.0));
+        assert!(!page.contains("job_id=") && !page.contains("uid="), "{page}");
+    });
+}
+
+#[test]
+fn the_textfile_goes_when_it_is_moved_and_when_the_daemon_stops() {
+    let dir = scratch();
+    let [first, second] = ["first.prom", "second.prom"].map(|name| dir.path().join(name));
+    let mut daemon = Setup::new().watch(&dir).config(&format!("metrics.textfile = {first:?}")).start();
+    wait_for("the first file", || first.exists().then_some(()));
+
+    fs::write(&daemon.config_file, format!("metrics.textfile = {second:?}")).unwrap();
+    wait_for("the second file", || second.exists().then_some(()));
+    assert!(!first.exists());
+
+    assert!(daemon.stop().success());
+    assert!(!second.exists());
 }
