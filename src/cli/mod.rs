@@ -66,7 +66,7 @@ pub fn main() -> ExitCode {
     }
     let cli = match Cli::try_parse_from(&words) {
         Ok(cli) => cli,
-        Err(error) => return usage(&error, &words),
+        Err(error) => return usage(error, &words),
     };
     let outcome = match cli.command {
         Command::Check(args) => check::run(args),
@@ -94,7 +94,8 @@ pub fn main() -> ExitCode {
     })
 }
 
-fn usage(error: &clap::Error, words: &[OsString]) -> ExitCode {
+fn usage(mut error: clap::Error, words: &[OsString]) -> ExitCode {
+    escape_arguments(&mut error);
     let _ = error.print();
     match words.get(1).and_then(|word| word.to_str()) {
         _ if !error.use_stderr() => ExitCode::SUCCESS,
@@ -103,6 +104,21 @@ fn usage(error: &clap::Error, words: &[OsString]) -> ExitCode {
         Some("probe") => ExitCode::FAILURE,
         Some("check") if words.iter().any(|word| word == "--legacy") => ExitCode::FAILURE,
         _ => Status::Unknown.exit_code(),
+    }
+}
+
+/// clap quotes a bad argument as it came, and a job id or a path can be another user's text.
+fn escape_arguments(error: &mut clap::Error) {
+    use clap::error::{ContextKind, ContextValue};
+
+    for kind in [ContextKind::InvalidValue, ContextKind::InvalidArg, ContextKind::InvalidSubcommand] {
+        let Some(ContextValue::String(raw)) = error.get(kind) else { continue };
+        let escaped = text::plain(raw).into_owned();
+        if escaped != *raw {
+            error.insert(kind, ContextValue::String(escaped));
+            // The tip repeats the argument.
+            error.remove(ContextKind::Suggested);
+        }
     }
 }
 

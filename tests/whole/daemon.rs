@@ -32,6 +32,7 @@ pub fn finds(daemon: &Daemon, words: &str) -> bool {
 }
 
 #[test]
+#[ignore = "needs root and FUSE"]
 fn a_stall_and_its_recovery_reach_dump_a_follower_and_standard_error() {
     crate::support::node::isolated(|| {
         sh("mount -t tmpfs no-journal /run");
@@ -65,6 +66,7 @@ fn a_stall_and_its_recovery_reach_dump_a_follower_and_standard_error() {
 }
 
 #[test]
+#[ignore = "needs FUSE"]
 fn a_report_of_many_pages_lists_each_qp_once() {
     let node = Node::start("--ranks 3 --qps 170");
     let daemon = watch(&node);
@@ -75,6 +77,7 @@ fn a_report_of_many_pages_lists_each_qp_once() {
 }
 
 #[test]
+#[ignore = "needs FUSE"]
 fn the_daemon_stops_and_starts_again_while_a_read_is_beyond_killing() {
     let node = Node::start("");
     node.tell("wedge 0");
@@ -99,5 +102,15 @@ fn without_a_daemon_clients_exit_3_and_say_how_to_start_one() {
               Start one with `systemctl start qpwatch` or `qpwatch daemon`, or look once with `qpwatch check`.
             ");
         }
+    }
+}
+
+#[test]
+fn a_bad_argument_is_echoed_as_text() {
+    let forged = "7\x1b[2J\nforged line";
+    for words in [&["job", forged][..], &["events", &format!("--{forged}")], &[forged]] {
+        let output = qpwatch().args(words).env("CLICOLOR_FORCE", "1").output().unwrap();
+        let said = String::from_utf8(output.stderr).unwrap();
+        assert!(said.contains(r"\nforged line") && !said.contains("\nforged") && !said.contains("\x1b[2J"), "{said}");
     }
 }
