@@ -139,12 +139,9 @@ impl<'a> Part<'a> {
         }
     }
 
-    /// The node's ports, less those of devices that the job is known not to use.
+    /// The node's ports, less those that the job is known not to use.
     pub fn ports(&self) -> impl Iterator<Item = &'a Port> {
-        let used = |port: &&Port| {
-            self.ranks.is_empty()
-                || self.ranks.iter().any(|rank| rank.devices.is_empty() || rank.devices.contains(&port.device))
-        };
+        let used = |port: &&Port| self.ranks.is_empty() || self.ranks.iter().any(|rank| port.may_be_used_by(rank));
         self.report.ports.iter().filter(move |port| used(port) || (port.required && !port.faults.is_empty()))
     }
 }

@@ -160,6 +160,9 @@ pub struct Process {
     /// The RDMA devices that it uses.
     #[serde(default)]
     pub devices: Vec<String>,
+    /// The only ports that it may use, from `UCX_NET_DEVICES`; empty if it may use any.
+    #[serde(default)]
+    pub ports: Vec<String>,
     /// QPs that the kernel shows for it and UCX does not.
     #[serde(default)]
     pub kernel_qps: Vec<KernelQp>,

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::Process;
 use super::words::words;
 
 words! {
@@ -40,4 +41,16 @@ pub struct Port {
     pub growth: BTreeMap<String, u64>,
     /// What could not be read, and why.
     pub unreadable: Vec<String>,
+}
+
+impl Port {
+    /// False only where the process is known not to use it.
+    pub fn may_be_used_by(&self, process: &Process) -> bool {
+        let name = format!("{}:{}", self.device, self.port);
+        let holds = |device: &str| process.devices.iter().any(|held| held == device);
+        // A list that names none of the devices that the process holds is not what chose them.
+        let is_pinned = process.ports.iter().any(|port| port.split_once(':').is_some_and(|(device, _)| holds(device)));
+        let is_allowed = !is_pinned || process.ports.contains(&name);
+        process.devices.is_empty() || (holds(&self.device) && is_allowed)
+    }
 }

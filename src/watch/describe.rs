@@ -121,6 +121,7 @@ impl Process {
                 unlisted: self.unlisted(),
             }),
             devices,
+            ports: facts.ports.clone(),
             kernel_qps: kernel_qps.into_iter().take(MOST_KERNEL_QPS).cloned().collect(),
         }
     }

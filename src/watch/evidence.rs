@@ -50,6 +50,9 @@ pub struct Facts {
     pub other_rdma: bool,
     /// The RDMA devices that it holds open.
     pub devices: Vec<String>,
+    /// The only ports that it may use, as `mlx5_0:1`; empty if it may use any.
+    #[serde(default)]
+    pub ports: Vec<String>,
     pub stopped: bool,
     pub access: Access,
 }

@@ -1,5 +1,6 @@
 //! The node's ports in reports and events, and as the cause of a stall.
 
+mod blame;
 mod first_reading;
 mod over_time;
 pub mod sysfs;
@@ -31,6 +32,7 @@ fn stuck_while_growing(counter: &str) -> Value {
 }
 
 #[test]
+#[ignore = "needs UCX and perf events"]
 fn a_link_that_drops_names_its_processes_and_explains_their_stall() {
     let scene = Scene::stalled(Rank::doing("sleep"));
     let daemon = scene.daemon().start();
@@ -50,6 +52,7 @@ fn a_link_that_drops_names_its_processes_and_explains_their_stall() {
 }
 
 #[test]
+#[ignore = "needs UCX and perf events"]
 fn the_counter_that_grows_gives_the_cause() {
     for (counter, cause) in [
         ("counters/symbol_error", "link-errors"),
@@ -61,6 +64,7 @@ fn the_counter_that_grows_gives_the_cause() {
 }
 
 #[test]
+#[ignore = "needs UCX and perf events"]
 fn errors_and_a_lower_rate_are_events_and_a_warning() {
     let scene = Scene::idle(Rank::doing("sleep"));
     let daemon = scene.daemon().config("[ports]\nmax_errors = 4").start();
@@ -78,6 +82,7 @@ fn errors_and_a_lower_rate_are_events_and_a_warning() {
 }
 
 #[test]
+#[ignore = "needs UCX and perf events"]
 fn old_totals_odd_counters_and_a_port_without_a_cable_are_no_fault_unless_it_is_required() {
     let scene = Scene::idle(Rank::doing("sleep"));
     scene.set_port("counters/symbol_error", 60000);

@@ -40,6 +40,8 @@ pub struct Labels {
     pub workload: Workload,
     pub rank: Option<u32>,
     pub opted_out: bool,
+    /// The only ports that UCX may use; empty if it may use any.
+    pub ports: Vec<String>,
 }
 
 /// Variables as `/proc/PID/environ` has them.
@@ -51,7 +53,8 @@ impl Labels {
         let is_true = |value: String| ["1", "y", "yes", "true", "on"].contains(&value.to_lowercase().as_str());
         let mut workload = environment.scheduled_job(cgroup);
         workload.job = workload.job.or_else(|| site_variables.iter().find_map(|name| environment.get(name)));
-        Self { workload, rank: environment.rank(), opted_out: environment.get("QPWATCH_DISABLE").is_some_and(is_true) }
+        let opted_out = environment.get("QPWATCH_DISABLE").is_some_and(is_true);
+        Self { workload, rank: environment.rank(), opted_out, ports: environment.ucx_ports() }
     }
 }
 
@@ -68,6 +71,13 @@ impl Environment<'_> {
         // The workers of torchrun inherit the variables that srun or mpirun gave to torchrun itself.
         let of_worker = number("LOCAL_RANK").and(number("RANK"));
         of_worker.or_else(|| RANK_VARIABLES.iter().find_map(|name| number(name)))
+    }
+
+    /// `all`, a list of exceptions after `^`, and a list that was cut leave any port possible.
+    fn ucx_ports(&self) -> Vec<String> {
+        let is_whole_list = |list: &String| list != "all" && !list.starts_with('^') && list.len() < LONGEST_ID;
+        let list = self.get("UCX_NET_DEVICES").filter(is_whole_list).unwrap_or_default();
+        list.split(',').map(str::trim).filter(|port| !port.is_empty()).map(str::to_owned).collect()
     }
 
     /// The id that a scheduler's variables give.

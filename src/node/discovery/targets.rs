@@ -148,6 +148,7 @@ impl Matcher {
                 ucx: tree.ucx,
                 other_rdma: false,
                 devices: Vec::new(),
+                ports: Vec::new(),
                 stopped: false,
                 access: self.exclusion(tree.ids.uid, "", search).unwrap_or(access),
             },
@@ -196,6 +197,8 @@ impl Matcher {
             ucx: details.ucx.unwrap_or(true),
             other_rdma: details.other_rdma,
             devices: details.devices,
+            // NCCL does not heed UCX's list.
+            ports: if details.other_rdma { Vec::new() } else { labels.ports },
             stopped: entry.stopped,
             access: self.exclusion(uid, &entry.stat.command, search).unwrap_or(access),
         }

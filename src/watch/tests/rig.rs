@@ -88,6 +88,7 @@ impl Rig {
             ucx: false,
             other_rdma: false,
             devices: Vec::new(),
+            ports: Vec::new(),
             stopped: false,
             access: Access::Tree { source: Source::Mount, path: "/tmp/ucx/42".into(), mount: 1 },
         };
