@@ -83,6 +83,11 @@ impl End {
     pub fn key(&self) -> (Guid, PortNum) {
         (self.guid, self.port)
     }
+
+    /// For a table. The GUID is there since many nodes keep the description that they left the factory with.
+    pub fn cells(&self) -> [String; 2] {
+        [self.to_string(), self.guid.to_string()]
+    }
 }
 
 impl fmt::Display for End {

@@ -3,15 +3,21 @@
 use std::borrow::Cow;
 use std::fmt;
 use std::fs::File;
-use std::io::Read;
+use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use flate2::read::MultiGzDecoder;
 
-const LONGEST_LINE: usize = 64 << 10;
+const LONGEST_LINE: u64 = 64 << 10;
+/// How much is read at a time, besides the rest of its last line.
+const BLOCK: u64 = 64 << 10;
 
 pub struct Input<'a> {
     name: String,
+    /// The size on disk, or 0 where there is none.
+    size: u64,
     reader: Box<dyn Read + 'a>,
 }
 
@@ -47,35 +53,48 @@ impl<'a> Input<'a> {
             return Ok(Self::new("standard input", std::io::stdin()));
         }
         let file = File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
-        Ok(match path.extension() {
-            Some(ending) if ending == "gz" => Self::new(path.display(), flate2::read::MultiGzDecoder::new(file)),
+        let size = file.metadata().map_or(0, |metadata| metadata.len());
+        let input = match path.extension() {
+            Some(ending) if ending.eq_ignore_ascii_case("gz") => Self::new(path.display(), MultiGzDecoder::new(file)),
             _ => Self::new(path.display(), file),
-        })
+        };
+        Ok(Self { size, ..input })
     }
 
-    pub fn new(name: impl ToString, reader: impl Read + 'a) -> Self {
-        Self { name: name.to_string(), reader: Box::new(reader) }
+    pub fn new(name: impl ToString, bytes: impl Read + 'a) -> Self {
+        let text = DecodeReaderBytesBuilder::new().encoding(Some(encoding_rs::UTF_8)).bom_override(true).build(bytes);
+        Self { name: name.to_string(), size: 0, reader: Box::new(text) }
     }
 
     pub fn name(&self) -> &str {
         &self.name
     }
 
+    /// All of it at once, for JSON, whose one line can be of any length.
+    pub fn text(self, limit_mib: u64) -> Result<String> {
+        check_size(&self.name, self.size, limit_mib)?;
+        let mut text = String::new();
+        let mut reader = self.reader.take((limit_mib << 20) + 1);
+        reader.read_to_string(&mut text).with_context(|| format!("cannot read {}", self.name))?;
+        check_size(&self.name, text.len() as u64, limit_mib)?;
+        Ok(text)
+    }
+
     /// Hands over each line that is not blank, and gives the place of the last. Errors gain the file and line.
-    pub fn lines(mut self, limit_mib: u64, mut take: impl FnMut(Line) -> Result<()>) -> Result<Place> {
+    pub fn lines(self, limit_mib: u64, mut take: impl FnMut(Line) -> Result<()>) -> Result<Place> {
+        check_size(&self.name, self.size, limit_mib)?;
         let mut place = Place { file: self.name, line: 0 };
-        let mut decoder = encoding_rs::UTF_8.new_decoder();
-        let (mut chunk, mut text, mut size) = (vec![0; LONGEST_LINE], String::new(), 0);
+        let mut reader = BufReader::with_capacity(BLOCK as usize, self.reader);
+        let (mut block, mut size) = (Vec::new(), 0);
         loop {
             let next = Place { line: place.line + 1, ..place.clone() };
-            let length = self.reader.read(&mut chunk).with_context(|| format!("cannot read {next}"))?;
-            size += length as u64;
-            ensure!(size <= limit_mib << 20, "{} is larger than the limit of {limit_mib} MiB", place.file);
-            ensure!(text.len() <= LONGEST_LINE, "{next}: a line of over 64 KiB, so this is not the text expected");
-            text.reserve(3 * length + 16);
-            let _ = decoder.decode_to_string(&chunk[..length], &mut text, length == 0);
-            let whole = if length == 0 { text.len() } else { text.rfind('\n').map_or(0, |at| at + 1) };
-            for line in tidy(&text[..whole]).split_inclusive('\n') {
+            read_block(&mut reader, &mut block).with_context(|| format!("cannot read {next}"))?;
+            if block.is_empty() {
+                return Ok(place);
+            }
+            size += block.len() as u64;
+            check_size(&place.file, size, limit_mib)?;
+            for line in tidy(str::from_utf8(&block)?).split_inclusive('\n') {
                 let text = line.strip_suffix('\n').unwrap_or(line);
                 place.line += 1;
                 if !text.trim_ascii_start().is_empty() {
@@ -83,12 +102,22 @@ impl<'a> Input<'a> {
                         .with_context(|| place.to_string())?;
                 }
             }
-            if length == 0 {
-                return Ok(place);
-            }
-            text.drain(..whole);
         }
     }
+}
+
+fn check_size(name: &str, size: u64, limit_mib: u64) -> Result<()> {
+    ensure!(size <= limit_mib << 20, "{name} is larger than the limit of {limit_mib} MiB");
+    Ok(())
+}
+
+/// Fills `block` with whole lines. Tables have tens of millions, and reading each by itself costs more than parsing it.
+fn read_block(reader: &mut impl BufRead, block: &mut Vec<u8>) -> Result<()> {
+    block.clear();
+    reader.take(BLOCK).read_to_end(block)?;
+    let rest = reader.take(LONGEST_LINE).read_until(b'\n', block)?;
+    ensure!((rest as u64) < LONGEST_LINE, "a line of over 64 KiB, so this is not the text expected");
+    Ok(())
 }
 
 /// Undoes what mail and other systems' editors do to line breaks and spaces.

@@ -6,6 +6,7 @@ mod input;
 mod names;
 #[cfg(test)]
 mod properties;
+mod rate;
 pub mod routing;
 mod topology;
 pub mod verdict;

@@ -20,7 +20,7 @@ impl Names {
         let mut names = HashMap::new();
         let end = input.lines(64, |line| {
             let text = line.text.trim();
-            let title = names.is_empty() && !text.starts_with(['0']);
+            let title = names.is_empty() && !starts_with_guid(text);
             if !text.starts_with('#') && !title {
                 let (guid, name) =
                     entry(text).context("expected a GUID and a name, such as 0x2c90300001234 \"leaf01\"")?;
@@ -39,6 +39,15 @@ impl Names {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
+}
+
+/// A title can start with a word of hexadecimal digits too, such as a year, but not with one so long.
+fn starts_with_guid(text: &str) -> bool {
+    const FEWEST_DIGITS: usize = 12;
+
+    let digits = text.bytes().take_while(u8::is_ascii_hexdigit).count();
+    let before_quote = text[digits..].trim_start().starts_with('"');
+    text.starts_with("0x") || text.starts_with("0X") || digits >= FEWEST_DIGITS || (digits > 0 && before_quote)
 }
 
 fn entry(text: &str) -> Option<(Guid, &str)> {

@@ -22,6 +22,7 @@ macro_rules! sample {
 
 const CABLES: &str = sample!("routing/balanced-16/opensm-subnet.lst");
 const DISCOVERY: &str = sample!("routing/balanced-16/ibnetdiscover.txt");
+const PORT_LIST: &str = sample!("links/port-list/ports.txt");
 const ORDER: &str = sample!("routing/balanced-16/opensm-ftree-ca-order.dump");
 const ERRORS: &str = sample!("errors/switch-errors.full/stdout");
 const WARNINGS: &str = sample!("errors/query-failed-port-all/stderr");
@@ -127,7 +128,7 @@ proptest! {
             let _ = tables::read(input(&damaged(text)), &mut routes);
         }
         prop_assert!(routes.broken().iter().map(|broken| broken.pairs).sum::<u64>() <= 16 * 15);
-        for text in [CABLES, DISCOVERY] {
+        for text in [CABLES, DISCOVERY, PORT_LIST] {
             let _ = Topology::read(input(&damaged(text))).map(|topology| Routes::new(&topology).map(|routes| routes.broken()));
         }
         let _ = Order::read(input(&damaged(ORDER)), &routes);

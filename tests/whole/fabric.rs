@@ -3,6 +3,7 @@
 mod bad_input;
 mod errors;
 mod growth;
+mod links;
 mod live;
 mod routing;
 

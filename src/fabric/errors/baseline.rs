@@ -35,7 +35,7 @@ struct Earlier {
 impl Baseline {
     /// From qpwatch's own JSON, or from the output of ibqueryerrors.
     pub fn open(path: &Path) -> Result<Self> {
-        let text = crate::sys::file::read_text(path, LIMIT_MIB << 20)?;
+        let text = Input::open(path)?.text(LIMIT_MIB)?;
         if let Some(start) = text.split_once("\"schema\"").and_then(|(head, _)| head.find('{')) {
             let wrong = || format!("{} is not a report of `qpwatch fabric errors --json`", path.display());
             // Reading one value leaves a prompt below it alone, as the search leaves a title above.

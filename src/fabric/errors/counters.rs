@@ -45,7 +45,7 @@ static KNOWN: &[Known] = &[
     known("PortXmitConstraintErrors", Drops, 8, "packets were not sent for their partition key: check the partitions"),
     known("PortRcvConstraintErrors", Drops, 8, "packets were refused for their partition key: check the partitions"),
     known("VL15Dropped", Drops, 16, "management packets were dropped: too many scans or sweeps at once"),
-    known("PortXmitWait", Congestion, 32, "ticks spent waiting to send: congestion further on, not a fault of this link"),
+    known("PortXmitWait", Congestion, 32, "ticks spent waiting to send: congestion further on, or this link is too slow for its traffic"),
     known("PortXmitData", Traffic, 64, "data sent, in units of 4 bytes"),
     known("PortRcvData", Traffic, 64, "data received, in units of 4 bytes"),
     known("PortXmitPkts", Traffic, 64, "packets sent"),

@@ -3,9 +3,10 @@
 use super::report::{Covers, Report};
 use super::scan::Scan;
 use super::syntax::Heading;
+use crate::fabric::topology::Topology;
 use crate::fabric::verdict::Verdict;
 use crate::report::Status::{Ok, Unknown, Warning};
-use crate::report::text::count;
+use crate::report::text::{count, or_dash};
 
 /// What the run could not see, or the file does not hold.
 pub fn blind_spots(scan: &Scan, covers: Option<Covers>, verdict: &mut Verdict) {
@@ -13,6 +14,9 @@ pub fn blind_spots(scan: &Scan, covers: Option<Covers>, verdict: &mut Verdict) {
     if scan.no_subnet_manager {
         let remedy = "check the subnet manager with sminfo; to read counters without it, give ibqueryerrors --skip-sl";
         verdict.add(Unknown, "the subnet manager does not answer, so no counter was read", remedy);
+    } else if scan.has_only_ports() {
+        let text = format!("{} has only the lines of ports, so what else the run found is unknown", end.file);
+        verdict.add(Unknown, text, "save the whole output of ibqueryerrors");
     } else if !scan.complete() || scan.suppressed.is_none() {
         verdict.add(Unknown, format!("{end}: the run is cut off before the end of its summary"), "");
     } else if let Some(bad) = scan.bad_ports.filter(|bad| *bad != scan.listed_ports()) {
@@ -59,8 +63,25 @@ pub fn blind_spots(scan: &Scan, covers: Option<Covers>, verdict: &mut Verdict) {
     }
 }
 
-/// `known_nodes` is the size of an earlier topology.
-pub fn faults(report: &mut Report, known_nodes: Option<usize>) {
+pub fn slow_links(report: &mut Report, by_design: u64) {
+    if let Some(link) = report.slow_links.first() {
+        let instead = match (link.was, link.could_be) {
+            (Some(was), _) => format!("was {was}"),
+            (None, could_be) => format!("could be {}", or_dash(could_be)),
+        };
+        let links = count(report.slow_links.len() as u64, "slow link");
+        let text = format!("{links}: {} to {} runs at {}, and {instead}", link.from, link.to, link.rate);
+        report.verdict.add(Warning, text, "reseat or replace the cable of each slow link, then reset its port");
+    }
+    if by_design > 0 {
+        let text =
+            format!("the ends of {} could go faster, but the fabric seems to be cabled so", count(by_design, "link"));
+        report.verdict.add(Ok, text, "");
+    }
+}
+
+pub fn faults(report: &mut Report, earlier: Option<&Topology>) {
+    let known_nodes = earlier.map(|earlier| earlier.nodes.len());
     let verdict = &mut report.verdict;
     let number = |number: usize, noun| count(number as u64, noun);
 
@@ -72,7 +93,13 @@ pub fn faults(report: &mut Report, known_nodes: Option<usize>) {
     }
     if !report.failed_paths.is_empty() {
         let unnamed = names.len() < report.silent_nodes.len();
-        let remedy = if unnamed { "to name silent nodes, give --topology a saved output of ibnetdiscover" } else { "" };
+        let remedy = match earlier {
+            _ if !unnamed => "",
+            Some(earlier) if earlier.origin.is_none() => {
+                "to name silent nodes, give --origin the node that made the run"
+            }
+            _ => "to name silent nodes, give --topology a saved output of ibnetdiscover",
+        };
         verdict.add(Warning, format!("no answer on {}", number(report.failed_paths.len(), "path")), remedy);
     }
     if !report.failed_queries.is_empty() {
@@ -92,8 +119,8 @@ pub fn faults(report: &mut Report, known_nodes: Option<usize>) {
     }
 
     let new = if report.compared { "new " } else { "" };
-    let faulty = report.links.iter().filter(|link| link.damage > 0 || link.drops > 0).count();
-    if let Some(worst) = report.links.first().filter(|_| faulty > 0) {
+    let faulty = report.links.iter().filter(|link| link.is_faulty()).count();
+    if let Some(worst) = report.links.iter().find(|link| link.is_faulty()) {
         let remedy =
             if report.compared { "" } else { "counters may be old: to see which grow, give --baseline an earlier run" };
         verdict.add(Warning, format!("{new}errors on {}, worst at {}", number(faulty, "link"), worst.from), remedy);

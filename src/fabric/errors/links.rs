@@ -4,12 +4,14 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use super::counters::Kind;
+use super::locate::Maps;
 use super::report::{Counter, Link};
 use super::scan::Row;
-use crate::fabric::ids::{End, PortNum};
+use super::syntax::Heading;
+use crate::fabric::ids::PortNum;
 
-/// Damage first, then drops, then congestion. `peer` is asked where the run itself does not name the other end.
-pub fn rank(rows: &[Row], counters: &[Counter], peer: impl Fn(&End) -> Option<End>) -> Vec<Link> {
+/// Damage first, then drops, then congestion. `maps` is asked where the run itself does not name the other end.
+pub fn rank(rows: &[Row], counters: &[Counter], maps: &Maps) -> Vec<Link> {
     let mut links = Vec::<Link>::with_capacity(rows.len());
     let mut by_end = HashMap::with_capacity(rows.len());
     for node in rows.chunk_by(|a, b| a.end.guid == b.end.guid && b.end.port != PortNum::ALL) {
@@ -26,16 +28,25 @@ pub fn rank(rows: &[Row], counters: &[Counter], peer: impl Fn(&End) -> Option<En
             if own.is_empty() {
                 continue;
             }
-            let to = row.peer.clone().or_else(|| peer(&row.end));
+            let to = row.peer.clone().or_else(|| maps.peer(&row.end));
             let cable = to.as_ref().map_or(row.end.key(), |to| to.key().min(row.end.key()));
             let at = *by_end.entry(cable).or_insert(links.len());
-            match links.get_mut(at) {
-                Some(link) => link.counters.extend(own),
-                None => {
-                    let from = row.end.clone();
-                    links.push(Link { from, to, damage: 0, drops: 0, congestion: 0, saturated: false, counters: own });
-                }
+            let leads_to_host = row.heading == Heading::Adapter || to.as_ref().is_some_and(|to| maps.is_adapter(to));
+            if at == links.len() {
+                links.push(Link {
+                    from: row.end.clone(),
+                    to,
+                    damage: 0,
+                    drops: 0,
+                    congestion: 0,
+                    saturated: false,
+                    routine: false,
+                    leads_to_host: false,
+                    counters: Vec::new(),
+                });
             }
+            links[at].leads_to_host |= leads_to_host;
+            links[at].counters.extend(own);
         }
     }
     for link in &mut links {
@@ -45,7 +56,7 @@ pub fn rank(rows: &[Row], counters: &[Counter], peer: impl Fn(&End) -> Option<En
                 Kind::Drops => &mut link.drops,
                 Kind::Congestion | Kind::Traffic => &mut link.congestion,
             };
-            *sum = sum.saturating_add(counter.growth.unwrap_or(counter.value));
+            *sum = sum.saturating_add(counter.counted());
             link.saturated |= counter.saturated && counter.kind != Kind::Congestion;
         }
     }

@@ -1,4 +1,4 @@
-//! Running ibqueryerrors, and ibnetdiscover for the cables as they are now, under one deadline.
+//! Running ibqueryerrors, and ibnetdiscover and iblinkinfo for the cables as they are now, under one deadline.
 
 use std::time::Instant;
 
@@ -7,6 +7,7 @@ use tokio::process::Command;
 
 use super::Options;
 use super::scan::{LIMIT_MIB, Scan};
+use super::slow::Measured;
 use super::syntax::{self, Form};
 use crate::fabric::input::Input;
 use crate::fabric::topology::Topology;
@@ -19,6 +20,8 @@ pub struct Present {
     pub topology: Topology,
     /// Where discovery got no answer: ports that look empty, but are not down.
     pub unanswered: Vec<Vec<u8>>,
+    /// Every link with what its ends can do, which ibqueryerrors gives only for ports with errors.
+    pub links: Vec<Measured>,
 }
 
 pub fn scan(options: &Options, verdict: &mut Verdict) -> Result<(Scan, Option<Present>)> {
@@ -64,15 +67,36 @@ pub fn scan(options: &Options, verdict: &mut Verdict) -> Result<(Scan, Option<Pr
             "",
         );
     });
-    Ok((scan, present.ok()))
+    let mut present = present.ok();
+    if let Some(present) = &mut present {
+        match measure_links(options, deadline) {
+            Ok(links) => present.links = links,
+            Err(error) => {
+                let text = "only links with errors are compared with what their ends can do";
+                verdict.add(Status::Ok, format!("{text}, as iblinkinfo failed: {error:#}"), "");
+            }
+        }
+    }
+    Ok((scan, present))
+}
+
+fn measure_links(options: &Options, deadline: Instant) -> Result<Vec<Measured>> {
+    let output = run_to_end(options, "iblinkinfo", &["--line"], deadline)?;
+    Ok(String::from_utf8_lossy(&output.stdout).lines().filter_map(syntax::measured_link).collect())
+}
+
+fn run_to_end(options: &Options, program: &str, flags: &[&str], deadline: Instant) -> Result<Output> {
+    ensure!(Instant::now() < deadline, "no time was left");
+    let output = run(options, &[program], flags, deadline)?;
+    let status = output.status.context("it passed the deadline")?;
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    ensure!(status.success(), "{}", stderr.lines().last().unwrap_or(&status.to_string()));
+    Ok(output)
 }
 
 fn discover(options: &Options, deadline: Instant) -> Result<Present> {
-    ensure!(Instant::now() < deadline, "no time was left");
-    let output = run(options, &["ibnetdiscover"], &[], deadline)?;
+    let output = run_to_end(options, "ibnetdiscover", &[], deadline)?;
     let stderr = String::from_utf8_lossy(&output.stderr);
-    let status = output.status.context("it passed the deadline")?;
-    ensure!(status.success(), "{}", stderr.lines().last().unwrap_or(&status.to_string()));
     let unanswered = stderr.lines().filter_map(|line| match syntax::form(line)? {
         Form::FailedPath(failed) => syntax::hops(&failed.path),
         _ => None,
@@ -80,6 +104,7 @@ fn discover(options: &Options, deadline: Instant) -> Result<Present> {
     Ok(Present {
         topology: Topology::read(Input::new("its output", &output.stdout[..]))?,
         unanswered: unanswered.collect(),
+        links: Vec::new(),
     })
 }
 

@@ -7,7 +7,7 @@ use super::report::{Down, FailedPath, FailedQuery, Silent};
 use super::scan::Row;
 use super::syntax::hops;
 use crate::fabric::ids::{End, Guid, Name};
-use crate::fabric::topology::Topology;
+use crate::fabric::topology::{Node, Topology};
 
 /// A failure on any other attribute comes from a node that did answer this one.
 const NODE_INFO: &str = "0x11";
@@ -33,6 +33,19 @@ impl Maps {
 
     pub fn peer(&self, end: &End) -> Option<End> {
         self.each().find_map(|topology| Some(topology.end(topology.peer(end)?)))
+    }
+
+    /// The same port, under the name that a topology gives its node.
+    pub fn named(&self, end: &End) -> Option<End> {
+        Some(End { node: self.node(end)?.name.clone(), ..*end })
+    }
+
+    pub fn is_adapter(&self, end: &End) -> bool {
+        self.node(end).is_some_and(|node| !node.is_switch)
+    }
+
+    fn node(&self, end: &End) -> Option<&Node> {
+        self.each().find_map(|topology| Some(&topology.nodes[topology.find(end.guid)?]))
     }
 
     /// The last port that a direct route leaves by, and the node behind it.
@@ -111,7 +124,7 @@ impl Maps {
     pub fn down(&self, rows: &[Row]) -> Vec<Down> {
         let mut ends: BTreeMap<_, _> =
             rows.iter().filter(|row| row.down).map(|row| (row.end.key(), row.end.clone())).collect();
-        if let Some(Present { topology, unanswered }) = &self.present {
+        if let Some(Present { topology, unanswered, .. }) = &self.present {
             let last_port =
                 |hops: &Vec<u8>| hops.split_last().and_then(|(port, before)| Some((topology.walk(before)?, *port)));
             let unanswered: HashSet<_> = unanswered.iter().filter_map(last_port).collect();

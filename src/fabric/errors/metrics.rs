@@ -24,11 +24,15 @@ pub fn text(report: &Report) -> String {
     });
     page.gauges("fabric_failed_path", "A direct route on which discovery got no answer", paths);
     let queries = report.failed_queries.iter().map(|failed| {
-        (with(&[("node", label_value(&failed.node)), ("port", failed.port.to_string())], "query", &failed.query), 1.0)
+        let lid = failed.lid.map(|lid| lid.to_string()).unwrap_or_default();
+        let port = [("node", label_value(&failed.node)), ("lid", lid), ("port", failed.port.to_string())];
+        (with(&port, "query", &failed.query), 1.0)
     });
     page.gauges("fabric_failed_query", "A counter query that failed", queries);
     let lost = report.down_ports.iter().filter(|down| down.was.is_some()).map(|down| (at(&down.end), 1.0));
     page.gauges("fabric_link_lost", "A port that is down, and had a link in the earlier topology", lost);
+    let slow = report.slow_links.iter().map(|link| (with(&at(&link.from), "rate", link.rate), 1.0));
+    page.gauges("fabric_link_slow", "A link below what its ends can do, or below the earlier topology", slow);
 
     for (name, help, value) in [
         ("fabric_complete", "1 if the last scan was not cut off", Some(report.complete.into())),

@@ -8,8 +8,10 @@ mod live;
 mod locate;
 mod metrics;
 mod print;
+mod reboots;
 mod report;
 pub(super) mod scan;
+mod slow;
 mod syntax;
 
 use std::path::PathBuf;
@@ -39,7 +41,7 @@ pub struct Options {
     /// What the run covers [default: told from its summary]
     #[arg(long, value_name = "KIND")]
     covers: Option<Covers>,
-    /// Output of ibnetdiscover from when all was well, to name silent nodes and lost links
+    /// Output of ibnetdiscover from when all was well, to name silent nodes and find lost or slower links
     #[arg(long, value_name = "FILE")]
     topology: Option<PathBuf>,
     /// The name or GUID of the node that made the run [default: the one that saved the topology]
@@ -92,9 +94,7 @@ fn fill(report: &mut Report, options: &Options) -> Result<()> {
     };
     present.iter_mut().for_each(|present| present.topology.rename(&names));
     let maps = Maps { present, earlier };
-    if !names.is_empty() {
-        rename(&mut scan, &names, &maps);
-    }
+    rename(&mut scan, &names, &maps);
 
     // Many flags narrow a scan, and they can be abbreviated, so with any of them only its summary tells.
     let whole = options.from.is_none() && options.flags.is_empty();
@@ -124,9 +124,13 @@ fn fill(report: &mut Report, options: &Options) -> Result<()> {
     if let Some(baseline) = baseline {
         baseline.compare(report);
     }
-    report.links = links::rank(&scan.rows, &report.counters, |end| maps.peer(end));
+    report.links = links::rank(&scan.rows, &report.counters, &maps);
+    reboots::mark(report);
+    let slow = slow::find(&scan.rows, &maps);
+    report.slow_links = slow.links;
+    judge::slow_links(report, slow.by_design);
     report.meanings = counters::meanings(&report.counters);
-    judge::faults(report, maps.earlier.map(|earlier| earlier.nodes.len()));
+    judge::faults(report, maps.earlier.as_ref());
     Ok(())
 }
 
@@ -146,13 +150,19 @@ fn earlier_topology(options: &Options, names: &Names) -> Result<Option<Topology>
 /// port GUID is taken to be the node's, or the node's plus the port number as on older adapters.
 fn rename(scan: &mut Scan, names: &Names, maps: &Maps) {
     let rename = |end: &mut End, maybe_adapter: bool| {
-        let known = maps.each().find_map(|topology| Some(topology.nodes[topology.find(end.guid)?].guid));
+        let known = maps
+            .each()
+            .filter(|topology| !topology.lacks_node_guids)
+            .find_map(|topology| Some(topology.nodes[topology.find(end.guid)?].guid));
         let node = known.or(maybe_adapter.then(|| Guid(end.guid.0.wrapping_sub(end.port.0.into()))));
         if let Some(name) = names.get(end.guid).or_else(|| names.get(node?)) {
             end.node = name.clone();
         }
     };
-    for row in &mut scan.rows {
+    for row in scan.rows.iter_mut().filter(|row| !row.named || !names.is_empty()) {
+        if let Some(named) = maps.named(&row.end).filter(|_| !row.named) {
+            row.end = named;
+        }
         rename(&mut row.end, row.heading == Heading::Adapter);
         if let Some(peer) = &mut row.peer {
             rename(peer, row.heading == Heading::Switch && peer.port.0 <= 2);

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::counters::Kind;
 use crate::fabric::ids::{End, Guid, Name, PortNum};
+use crate::fabric::rate::Rate;
 use crate::fabric::verdict::Verdict;
 
 #[derive(Default, Serialize)]
@@ -24,6 +25,7 @@ pub struct Report {
     pub counters: Vec<Counter>,
     pub meanings: BTreeMap<&'static str, &'static str>,
     pub links: Vec<Link>,
+    pub slow_links: Vec<SlowLink>,
     pub failed_paths: Vec<FailedPath>,
     pub failed_queries: Vec<FailedQuery>,
     pub silent_nodes: Vec<Silent>,
@@ -75,6 +77,11 @@ impl Counter {
             details: BTreeMap::new(),
         }
     }
+
+    /// Its growth where there is a baseline, else its value.
+    pub fn counted(&self) -> u64 {
+        self.growth.unwrap_or(self.value)
+    }
 }
 
 /// A cable, with the sums of the counters at both its ends.
@@ -87,9 +94,31 @@ pub struct Link {
     pub congestion: u64,
     /// A counter of damage or drops has stopped at its maximum, so the sums are too low.
     pub saturated: bool,
+    /// Its damage and drops are no more than reboots cause.
+    pub routine: bool,
+    /// One end is known to be an adapter.
+    #[serde(skip)]
+    pub leads_to_host: bool,
     /// Its entries in the report's counters.
     #[serde(skip)]
     pub counters: Vec<usize>,
+}
+
+impl Link {
+    pub fn is_faulty(&self) -> bool {
+        (self.damage > 0 || self.drops > 0) && !self.routine
+    }
+}
+
+#[derive(Serialize)]
+pub struct SlowLink {
+    pub from: End,
+    pub to: End,
+    pub rate: Rate,
+    /// What both its ends can do, if that is more.
+    pub could_be: Option<Rate>,
+    /// Its rate in the earlier topology, if that is more.
+    pub was: Option<Rate>,
 }
 
 /// A direct route on which discovery got no answer.

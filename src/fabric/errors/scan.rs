@@ -6,6 +6,7 @@ use super::report::{Counter, Covers, FailedPath, FailedQuery, Unparsed};
 use super::syntax::{self, Form, Heading};
 use crate::fabric::ids::{End, Name, PortNum};
 use crate::fabric::input::{Input, Line, Place, after};
+use crate::fabric::rate::Rate;
 
 pub const LIMIT_MIB: u64 = 256;
 const UNPARSED_KEPT: usize = 20;
@@ -38,9 +39,13 @@ pub struct Scan {
 pub struct Row {
     pub end: End,
     pub heading: Heading,
+    /// False where the line with its node's name is missing.
+    pub named: bool,
     pub counters: std::ops::Range<usize>,
     pub peer: Option<End>,
     pub down: bool,
+    pub rate: Option<Rate>,
+    pub supported: Option<Rate>,
 }
 
 /// What is carried from line to line within one file.
@@ -62,7 +67,7 @@ impl Scan {
             scan.read_one(stderr)?;
         }
         let failures = scan.no_subnet_manager || !scan.failed_paths.is_empty() || !scan.failed_queries.is_empty();
-        if scan.node.is_none() && scan.nodes_checked.is_none() && !failures {
+        if scan.node.is_none() && scan.rows.is_empty() && scan.nodes_checked.is_none() && !failures {
             match scan.unparsed.first() {
                 Some(Unparsed { file, line, text }) => {
                     bail!("{file}, line {line}: expected a report of ibqueryerrors, found: {text}")
@@ -139,14 +144,27 @@ impl Scan {
                 let same = |row: &Row| row.heading != Heading::Switch || row.end.guid == guid;
                 let last = |name: &Name| self.rows.last().filter(|row| Name::ptr_eq(&row.end.node, name));
                 let node = self.node.clone().filter(|(name, _)| last(name).is_none_or(same));
+                let named = node.is_some();
                 let (node, heading) = node.unwrap_or_else(|| (guid.to_string().into(), Heading::Switch));
                 let (end, first) = (End { guid, node, port }, self.counters.len());
                 let whole = syntax::counters(&end, counters, &mut self.counters).is_some();
-                self.rows.push(Row { end, heading, counters: first..self.counters.len(), peer: None, down: false });
+                self.rows.push(Row {
+                    end,
+                    heading,
+                    named,
+                    counters: first..self.counters.len(),
+                    peer: None,
+                    down: false,
+                    rate: None,
+                    supported: None,
+                });
                 return Ok(whole);
             }
-            Form::Link { down, peer } => match self.rows.last_mut().filter(|row| row.peer.is_none() && !row.down) {
-                Some(row) => (row.down, row.peer) = (down, peer),
+            Form::Link(info) => match self.rows.last_mut().filter(|row| row.peer.is_none() && !row.down) {
+                Some(row) => {
+                    (row.down, row.peer) = (info.down, info.peer);
+                    (row.rate, row.supported) = (info.rate, info.supported);
+                }
                 None => return Ok(false),
             },
             Form::NodesChecked(nodes) => self.nodes_checked = Some(nodes),
@@ -178,6 +196,11 @@ impl Scan {
 
     pub fn complete(&self) -> bool {
         self.nodes_checked.is_some() && self.ports_checked.is_some()
+    }
+
+    /// As when the ports' lines were picked out with grep.
+    pub fn has_only_ports(&self) -> bool {
+        self.node.is_none() && self.nodes_checked.is_none() && !self.rows.is_empty()
     }
 
     pub fn saw(&self, heading: Heading) -> bool {

@@ -2,8 +2,10 @@
 
 use super::counters;
 use super::report::{Counter, FailedPath, FailedQuery};
+use super::slow::Measured;
 use crate::fabric::ids::{End, Guid, Name, PortNum};
 use crate::fabric::input::{after, quoted, word_after};
+use crate::fabric::rate::{Rate, Speed};
 
 pub enum Form<'a> {
     Node {
@@ -15,10 +17,7 @@ pub enum Form<'a> {
         port: PortNum,
         counters: &'a str,
     },
-    Link {
-        down: bool,
-        peer: Option<End>,
-    },
+    Link(LinkInfo),
     NodesChecked(u64),
     PortsChecked {
         all: u64,
@@ -32,6 +31,14 @@ pub enum Form<'a> {
     NoSubnetManager,
     /// Says nothing that another line does not.
     Chatter,
+}
+
+pub struct LinkInfo {
+    pub down: bool,
+    pub peer: Option<End>,
+    pub rate: Option<Rate>,
+    /// The most that both ends can do.
+    pub supported: Option<Rate>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -54,7 +61,7 @@ pub fn form(text: &str) -> Option<Form<'_>> {
     if let Some(form) = after(head, "GUID 0x").and_then(port) {
         Some(form)
     } else if after(head, "Link info:").is_some() {
-        link(text)
+        link(text).map(Form::Link)
     } else if let Some(guid) = after(head, "Errors for ").filter(|_| head.len() < text.len()) {
         Some(Form::Node {
             name: quoted(text)?,
@@ -108,8 +115,8 @@ pub fn counters(end: &End, text: &str, into: &mut Vec<Counter>) -> Option<()> {
     (into.len() > first).then_some(())
 }
 
-/// `15 1[  ] ==( 4X 2.5 Gbps Active/ LinkUp)==> 0xb8599f0300b00020 5 2[  ] "leaf02" ( )`
-fn link(text: &str) -> Option<Form<'_>> {
+/// `15 1[  ] ==( 4X 2.5 Gbps Active/ LinkUp)==> 0xb8599f0300b00020 5 2[  ] "leaf02" ( Could be 10.0 Gbps)`
+fn link(text: &str) -> Option<LinkInfo> {
     let (near, far) =
         text.split_once('>').filter(|(near, _)| near.ends_with(")==")).or_else(|| text.split_once(")==>"))?;
     let mut words = far.split('[').next()?.split_ascii_whitespace();
@@ -120,7 +127,30 @@ fn link(text: &str) -> Option<Form<'_>> {
         }
         None => None,
     };
-    Some(Form::Link { down: peer.is_none() && near.contains("Down/"), peer })
+    let rate = after(near, "==(").and_then(Rate::parse);
+    let supported = rate.zip(far.rsplit_once('"')).map(|(rate, (_, hints))| supported(rate, hints));
+    Some(LinkInfo { down: peer.is_none() && near.contains("Down/"), peer, rate, supported })
+}
+
+/// The rate, raised by hints such as `(Could be 4X Could be 25.78125 Gbps)`.
+fn supported(mut rate: Rate, hints: &str) -> Rate {
+    for hint in hints.split("Could be ").skip(1) {
+        match hint.split_once('X').and_then(|(lanes, _)| lanes.parse().ok()) {
+            Some(lanes) => rate.lanes = lanes,
+            None => rate.speed = Speed::parse(hint).unwrap_or(rate.speed),
+        }
+    }
+    rate
+}
+
+/// A line of `iblinkinfo --line`: `0xb8599f0300b00040 "leaf04" 11 1[  ]`, and then the same as in ibqueryerrors.
+pub fn measured_link(text: &str) -> Option<Measured> {
+    let (near, rest) = text.split_at(text.find("] ==(")?);
+    let port = near.rsplit_once('[')?.0.split_ascii_whitespace().next_back()?.parse().ok()?;
+    let guid = Guid::parse(near.split_ascii_whitespace().next()?)?;
+    let from = End { guid, node: quoted(near)?.trim().into(), port: PortNum(port) };
+    let info = link(rest)?;
+    Some(Measured { from, to: info.peer?, rate: info.rate?, supported: info.supported })
 }
 
 fn summary(text: &str) -> Option<Form<'_>> {

@@ -41,17 +41,18 @@ pub fn measure(routes: &Routes, slots: &[Option<usize>], limit: u32) -> Tally {
 }
 
 fn run(routes: &Routes, slots: &[Option<usize>], limit: u32, stages: Range<usize>) -> Tally {
-    let ports = routes.topology.nodes.iter().map(|node| node.cables().count() as u64).sum::<u64>();
+    let ports = routes.port_count();
     let leaves: Vec<_> = slots.iter().map(|slot| slot.map(|host| routes.hosts[host].leaf as u16)).collect();
     let (mut tally, mut flows, mut shares) = (Tally::new(routes, slots), Flows::new(routes, slots), Shares::default());
-    let mut sent_from = vec![None; slots.len()];
-    for stage in stages {
-        // A receiver's next sender is mostly on the same leaf as its last, and then its path stands.
-        let (head, tail) = leaves.split_at(slots.len() - stage);
-        for (slot, (leaf, last)) in tail.iter().chain(head).zip(&mut sent_from).enumerate() {
-            if std::mem::replace(last, *leaf) != *leaf {
-                flows.reroute(routes, slot, leaf.zip(slots[slot]));
-            }
+    // A receiver's sender moves back by one slot in each stage. Its path stands until that takes it to another leaf.
+    let every_sender: Vec<_> = (0..slots.len()).collect();
+    let is_last_of_leaf = |sender: &usize| leaves[*sender] != leaves[(sender + 1) % slots.len()];
+    let last_of_each_leaf: Vec<_> = every_sender.iter().copied().filter(is_last_of_leaf).collect();
+    for stage in stages.clone() {
+        let senders = if stage == stages.start { &every_sender } else { &last_of_each_leaf };
+        for &sender in senders {
+            let receiver = (sender + stage) % slots.len();
+            flows.reroute(routes, receiver, leaves[sender].zip(slots[receiver]));
         }
 
         // Each sender's own port has a load of 1, and so has every link of a path that meets no other.

@@ -1,6 +1,6 @@
 //! The command's options, and the files that they lead to.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -34,7 +34,7 @@ pub struct Options {
     tables: Option<PathBuf>,
     /// The hosts in ftree's order [default: opensm-ftree-ca-order.dump in DIR]
     #[arg(long, value_name = "FILE")]
-    order: Option<PathBuf>,
+    pub(super) order: Option<PathBuf>,
     /// Names for nodes, by GUID, as infiniband-diags reads them
     #[arg(long, value_name = "FILE")]
     pub(super) node_name_map: Option<PathBuf>,
@@ -88,11 +88,4 @@ impl Options {
         }
         bail!("{dir} has no {}: {remedy}", patterns.join(" or "))
     }
-}
-
-/// How much older the order file is than the tables, if that is more than one run of OpenSM takes between the two.
-pub fn lag(order: &Path, tables: &Path, hosts: usize) -> Option<Span> {
-    let written = |path: &Path| path.metadata().ok()?.modified().ok();
-    let lag = written(tables)?.duration_since(written(order)?).ok()?;
-    (lag > Duration::from_secs(30 + hosts as u64 / 20)).then_some(Span(lag))
 }

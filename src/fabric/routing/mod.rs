@@ -65,8 +65,7 @@ impl Report {
         let mut topology = Topology::read(Input::open(&options.topology()?)?)?;
         topology.rename(&self.verdict.attempt(Names::open(options.node_name_map.as_deref())).unwrap_or_default());
         let mut routes = Routes::new(&topology)?;
-        let tables = options.tables()?;
-        tables::read(Input::open(&tables)?, &mut routes)?;
+        tables::read(Input::open(&options.tables()?)?, &mut routes)?;
         (self.hosts, self.switches) = (Some(routes.hosts.len()), Some(routes.switches.len()));
 
         self.broken_routes = routes.broken();
@@ -82,11 +81,23 @@ impl Report {
         }
 
         let fell_back = log.is_some_and(Log::fell_back);
-        let balance = match options.order() {
+        let adaptive = log.is_some_and(Log::is_adaptive);
+        // An order file beside another engine's tables is left over from an earlier run of ftree.
+        let needs_no_order = log.is_some_and(Log::chose_another_engine) && options.order.is_none();
+        let order_file = options.order();
+        if needs_no_order || (adaptive && !fell_back && order_file.is_err()) {
+            let engine = self.engine.as_deref().unwrap_or_default();
+            self.verdict.add(
+                Status::Ok,
+                format!("the balance is not checked, as {engine} wrote no order of hosts"),
+                "",
+            );
+            return Ok(());
+        }
+        let balance = match order_file {
             Ok(path) => Input::open(&path).and_then(|input| Order::read(input, &routes)).and_then(|order| {
-                let older = files::lag(&path, &tables, routes.hosts.len());
-                self.stale_order = order.judge(&routes, log, older, &mut self.verdict)?;
-                self.check_balance(&routes, &order);
+                self.stale_order = order.judge(&routes, log, &mut self.verdict)?;
+                self.check_balance(&routes, &order, adaptive);
                 Ok(())
             }),
             // Only ftree writes one, and its failure has been reported.
@@ -99,7 +110,7 @@ impl Report {
         balance
     }
 
-    fn check_balance(&mut self, routes: &Routes, order: &Order) {
+    fn check_balance(&mut self, routes: &Routes, order: &Order, adaptive: bool) {
         let tally = congestion::measure(routes, &order.slots, self.max_congestion);
         self.worst_links = tally.worst(routes);
         (self.total, self.stage) = (tally.total(), tally.stage());
@@ -111,7 +122,8 @@ impl Report {
                 self.max_congestion, worst.congestion, worst.from, worst.to
             );
             let remedy = "look for missing cables; a tree that is oversubscribed by design needs --max-congestion";
-            self.verdict.add(Status::Critical, text, remedy);
+            // Adaptive routing may lead traffic around these links, which the tables cannot show.
+            self.verdict.add(if adaptive { Status::Warning } else { Status::Critical }, text, remedy);
         }
     }
 }

@@ -10,15 +10,16 @@ use super::tables::split_lid;
 use crate::fabric::input::{Input, Place};
 use crate::fabric::verdict::Verdict;
 use crate::report::{Status, text::count};
-use crate::units::Span;
 
 const DUMMY: u16 = 0xffff;
 const MOST_SLOTS: usize = 65_536;
 
 pub struct Order {
-    /// The host in each slot, or `None` for a dummy.
+    /// The host in each slot, or `None` for a dummy and for a node that is no host.
     pub slots: Vec<Option<usize>>,
-    /// Slots whose LID no host has. They count as dummies.
+    /// The switch of each slot that is not a dummy.
+    leaves: Vec<usize>,
+    /// Slots whose LID no node has. They count as dummies.
     strangers: u64,
     end: Place,
 }
@@ -26,6 +27,7 @@ pub struct Order {
 impl Order {
     pub fn read(input: Input, routes: &Routes) -> Result<Self> {
         let (mut slots, mut seen, mut strangers) = (Vec::new(), HashSet::new(), 0);
+        let mut leaves = Vec::new();
         let end = input.lines(64, |line| {
             let Some((lid, name)) = split_lid(line.text) else {
                 ensure!(slots.is_empty() || !line.text.starts_with('0'), "a slot's line is cut or damaged");
@@ -37,30 +39,36 @@ impl Order {
             ensure!(line.ended || !cut, "the file is cut in the middle of a line");
             ensure!(lid == DUMMY || seen.insert(lid), "LID {lid:#06x} comes twice, so this is no ftree order file");
             ensure!(slots.len() < MOST_SLOTS, "more than the limit of {MOST_SLOTS} slots");
-            strangers += u64::from(host.is_none() && lid != DUMMY);
+            let leaf = routes.leaf_of(lid);
+            strangers += u64::from(leaf.is_none() && lid != DUMMY);
+            leaves.extend(leaf);
             slots.push(host);
             Ok(())
         })?;
         if slots.iter().all(Option::is_none) {
             bail!("{end}: no host of this fabric found; expected lines such as 0x0007 node002");
         }
-        Ok(Self { slots, strangers, end })
+        Ok(Self { slots, leaves, strangers, end })
     }
 
     /// Says whether the order is stale. One that is cut is refused, as it would show congestion where there is none.
-    pub fn judge(
-        &self,
-        routes: &Routes,
-        log: Option<&Log>,
-        older: Option<Span>,
-        verdict: &mut Verdict,
-    ) -> Result<bool> {
+    ///
+    /// Only the content tells. Tables are often saved long after the order was, and a copy changes every file's time.
+    pub fn judge(&self, routes: &Routes, log: Option<&Log>, verdict: &mut Verdict) -> Result<bool> {
+        let mut per_leaf = HashMap::new();
+        for leaf in &self.leaves {
+            *per_leaf.entry(*leaf).or_insert(0) += 1;
+        }
+        // ftree lists the hosts leaf by leaf.
+        let leaves_are_split = self.leaves.chunk_by(|a, b| a == b).count() > per_leaf.len();
         let stale = if log.is_some_and(Log::fell_back) {
             Some("an earlier run of ftree left it".into())
         } else if self.strangers > 0 {
             Some(format!("it lists {} that the fabric lacks", count(self.strangers, "host")))
+        } else if leaves_are_split {
+            Some("its hosts are no longer on the same leaves".into())
         } else {
-            older.map(|lag| format!("it was written {lag} before them"))
+            None
         };
         if let Some(reason) = &stale {
             let text = format!("{} is older than the tables ({reason}), so the histograms may mislead", self.end.file);
@@ -68,10 +76,11 @@ impl Order {
             return Ok(true);
         }
 
-        let mut per_leaf = HashMap::new();
-        self.slots.iter().flatten().for_each(|host| *per_leaf.entry(routes.hosts[*host].leaf).or_insert(0) += 1);
-        let listed: usize = per_leaf.values().sum();
-        let expected = log.and_then(|log| log.compute_nodes).unwrap_or(routes.hosts.len());
+        // Unless it is told which are compute nodes, ftree counts and lists aggregation nodes too.
+        let (listed, expected) = match log.and_then(|log| log.compute_nodes) {
+            Some(compute_nodes) => (self.leaves.len(), compute_nodes),
+            None => (self.slots.iter().flatten().count(), routes.hosts.len()),
+        };
         // ftree pads every leaf to the size of the fullest.
         let padded = self.slots.len().is_multiple_of(per_leaf.into_values().max().unwrap_or(1));
         if listed < expected || !padded {

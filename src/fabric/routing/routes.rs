@@ -1,7 +1,7 @@
 //! The topology and its forwarding tables, packed for following millions of paths.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use anyhow::{Result, ensure};
 use serde::Serialize;
@@ -16,7 +16,7 @@ const MOST_HOPS: usize = 64;
 
 pub struct Routes<'a> {
     pub topology: &'a Topology,
-    /// Every cabled port of an adapter, with those of one leaf together.
+    /// Every cabled port of a host's adapter, with those of one leaf together.
     pub hosts: Vec<Host>,
     /// Each switch's node.
     pub switches: Vec<usize>,
@@ -29,6 +29,8 @@ pub struct Routes<'a> {
     /// A row for each host with every switch's out-port, so that one path's entries lie close together.
     table: Vec<u8>,
     host_by_lid: Vec<Option<u32>>,
+    /// The switch of each router, gateway and aggregation node, by LID.
+    appliances: HashMap<u16, usize>,
 }
 
 pub struct Host {
@@ -73,17 +75,20 @@ impl<'a> Routes<'a> {
     /// With empty tables.
     pub fn new(topology: &'a Topology) -> Result<Self> {
         let nodes = &topology.nodes;
-        let (switches, adapters): (Vec<_>, Vec<_>) = (0..nodes.len()).partition(|node| nodes[*node].is_switch);
+        let switches: Vec<_> = (0..nodes.len()).filter(|node| nodes[*node].is_switch).collect();
+        let host_nodes = (0..nodes.len()).filter(|node| nodes[*node].is_host);
         ensure!(switches.len() <= MOST_SWITCHES, "the topology has more than the limit of {MOST_SWITCHES} switches");
-        let levels: Vec<_> =
-            topology.distances(adapters.into_iter(), |_| true).iter().map(|l| l.unwrap_or(0)).collect();
+        let levels: Vec<_> = topology.distances(host_nodes, |_| true).iter().map(|l| l.unwrap_or(0)).collect();
         let mut exits: Vec<_> = switches.iter().map(|node| vec![Exit::Nowhere; nodes[*node].ports.len()]).collect();
         let (mut hosts, mut host_by_lid, mut links) = (Vec::new(), vec![None; 1 << 16], Vec::new());
+        let mut appliances = HashMap::new();
         for (leaf, node) in switches.iter().enumerate() {
             for (number, port) in nodes[*node].cables() {
                 if let Ok(far) = switches.binary_search(&port.peer.0) {
                     let (level, upward) = (i64::from(levels[*node]), levels[port.peer.0] > levels[*node]);
                     links.push((!upward, if upward { level } else { -level }, leaf, number, far));
+                } else if !nodes[port.peer.0].is_host {
+                    appliances.extend(topology.port(port.peer).map(|appliance| (appliance.lid, leaf)));
                 } else if let Some(host) = topology.port(port.peer) {
                     exits[leaf][usize::from(number)] = Exit::Host(hosts.len() as u32);
                     host_by_lid[usize::from(host.lid)] = Some(hosts.len() as u32);
@@ -98,7 +103,7 @@ impl<'a> Routes<'a> {
         }
         let links = links.iter().map(|(_, _, near, number, _)| (switches[*near], *number)).collect();
         let table = vec![NO_ENTRY; switches.len() * hosts.len()];
-        Ok(Self { topology, hosts, switches, links, levels, exits, table, host_by_lid })
+        Ok(Self { topology, hosts, switches, links, levels, exits, table, host_by_lid, appliances })
     }
 
     pub fn switch_at(&self, node: usize) -> Option<usize> {
@@ -107,6 +112,18 @@ impl<'a> Routes<'a> {
 
     pub fn host_with(&self, lid: u16) -> Option<usize> {
         self.host_by_lid[usize::from(lid)].map(|host| host as usize)
+    }
+
+    /// The switch of whatever has this LID, be it a host or not.
+    pub fn leaf_of(&self, lid: u16) -> Option<usize> {
+        self.host_with(lid).map(|host| self.hosts[host].leaf).or_else(|| self.appliances.get(&lid).copied())
+    }
+
+    /// Both ends of every cable that can carry traffic between hosts.
+    pub fn port_count(&self) -> u64 {
+        let nodes = &self.topology.nodes;
+        let carries = |node: usize| nodes[node].is_switch || nodes[node].is_host;
+        self.topology.cables().filter(|(node, _, port)| carries(*node) && carries(port.peer.0)).count() as u64
     }
 
     pub fn set(&mut self, switch: usize, lid: u16, port: u8) {

@@ -1,32 +1,47 @@
-//! The two ways a topology is written: a `.lst` of OpenSM or ibdiagnet, and the output of `ibnetdiscover`.
+//! The ways a topology is written: a `.lst` of OpenSM or ibdiagnet, and the output of `ibnetdiscover`.
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{Described, Topology};
+use super::{Described, NodeType, Topology};
 use crate::fabric::ids::Guid;
 use crate::fabric::input::{Input, after, quoted, word_after};
+use crate::fabric::rate::Rate;
 
 const LIMIT_MIB: u64 = 512;
+
+struct Cable<'a> {
+    near: Described<'a>,
+    far: Described<'a>,
+    rate: Option<Rate>,
+}
 
 impl Topology {
     pub fn read(input: Input) -> Result<Self> {
         let mut topology = Self::default();
         let (mut record, mut origin) = (None::<String>, None);
+        let mut system = None;
         let end = input.lines(LIMIT_MIB, |line| {
             let text = line.text;
             if after(text, "{ ").is_some() && text.contains(" Ports:") {
-                let (near, far) = listed_cable(text).context("a cable's line is cut or damaged")?;
-                topology.connect(near, far)?;
+                let cable = listed_cable(text).context("a cable's line is cut or damaged")?;
+                topology.connect(cable.near, cable.far, cable.rate)?;
             } else if let Some(guid) = word_after(text, "# Initiated from node ") {
                 origin = Guid::parse(guid);
+            } else if after(text, "vendid=").is_some() {
+                // A node's record starts here, and need not give a system.
+                system = None;
+            } else if let Some(guid) = word_after(text, "sysimgguid=") {
+                system = Guid::parse(guid);
             } else if let Some((head, _)) = node_id(text) {
                 if head.contains('[') && head.trim_end().ends_with([']', ')']) {
                     let cable = record.as_deref().and_then(|record| discovered_cable(record, text));
-                    let (near, far) = cable.context("a port's line is cut or damaged")?;
-                    topology.connect(near, far)?;
+                    let cable = cable.context("a port's line is cut or damaged")?;
+                    topology.connect(Described { system, ..cable.near }, cable.far, cable.rate)?;
                 } else {
                     record = Some(text.into());
                 }
+            } else if record.is_none() {
+                topology.take_port_line(text)?;
             }
             Ok(())
         })?;
@@ -35,6 +50,7 @@ impl Topology {
             "{end}: no cable found; expected a .lst file or the text that ibnetdiscover prints"
         );
         topology.origin = origin.and_then(|guid| topology.find(guid));
+        topology.exclude_parts_of_switches();
 
         // A cable is listed from both ends, except by ibdiagnet, which lists at least an adapter's only once.
         let ports =
@@ -44,7 +60,8 @@ impl Topology {
                 && port.listed
                 && topology.port(port.peer).is_some_and(|far| far.listed)
         });
-        if let Some((node, number, _)) = ports().find(|(_, _, port)| !port.listed && (twice || record.is_some())) {
+        let from_ibnetdiscover = record.is_some() || topology.lacks_node_guids;
+        if let Some((node, number, _)) = ports().find(|(_, _, port)| !port.listed && (twice || from_ibnetdiscover)) {
             bail!("{end}: the file is cut, as it lacks the line for {} port {number}", node.name);
         }
         Ok(topology)
@@ -52,10 +69,12 @@ impl Topology {
 }
 
 /// `{ CA Ports:01 … {name} LID:0002 PN:01 } { SW … } PHY=4x LOG=ACT SPD=2.5`
-fn listed_cable(text: &str) -> Option<(Described<'_>, Described<'_>)> {
+fn listed_cable(text: &str) -> Option<Cable<'_>> {
     let (near, rest) = listed_end(text)?;
     let (far, rest) = listed_end(rest)?;
-    word_after(rest, "SPD=").map(|_| (near, far))
+    let speed = word_after(rest, "SPD=")?;
+    let rate = word_after(rest, "PHY=").and_then(|width| Rate::parse(&format!("{width} {speed}")));
+    Some(Cable { near, far, rate })
 }
 
 fn listed_end(text: &str) -> Option<(Described<'_>, &str)> {
@@ -66,7 +85,12 @@ fn listed_end(text: &str) -> Option<(Described<'_>, &str)> {
     let end = Described {
         node: Guid::parse(word_after(head, "NodeGUID:")?)?,
         name: &rest[..rest.len() - tail.len() - "} LID:".len()],
-        is_switch: head.starts_with("SW"),
+        system: word_after(head, "SystemGUID:").and_then(Guid::parse),
+        node_type: match head.get(..2)? {
+            "SW" => NodeType::Switch,
+            "Rt" | "RT" => NodeType::Router,
+            _ => NodeType::Adapter,
+        },
         port_count: hex(head, "Ports:")?,
         port: hex(tail, "PN:")?,
         port_guid: Guid::parse(word_after(head, "PortGUID:")?)?,
@@ -82,7 +106,7 @@ fn node_id(text: &str) -> Option<(&str, &str)> {
 }
 
 /// From `Switch 8 "S-…" # "leaf04" base port 0 lid 11 lmc 0`, and `[1] "H-…"[1](GUID) # "node013" lid 22 4xSDR`.
-fn discovered_cable<'a>(record: &'a str, text: &'a str) -> Option<(Described<'a>, Described<'a>)> {
+fn discovered_cable<'a>(record: &'a str, text: &'a str) -> Option<Cable<'a>> {
     let (own_head, own) = node_id(record)?;
     let (head, far) = node_id(text)?;
     let (far_port, comment) = far.split_once('"')?.1.split_once('#')?;
@@ -94,7 +118,12 @@ fn discovered_cable<'a>(record: &'a str, text: &'a str) -> Option<(Described<'a>
         Some(Described {
             node,
             name: quoted(comment)?,
-            is_switch: id.starts_with('S'),
+            system: None,
+            node_type: match id.get(..1)? {
+                "S" => NodeType::Switch,
+                "R" => NodeType::Router,
+                _ => NodeType::Adapter,
+            },
             port_count: 0,
             port: port.rsplit('[').find_map(|part| part.split_once(']')?.0.parse().ok())?,
             port_guid: port_guid.unwrap_or(node),
@@ -104,5 +133,7 @@ fn discovered_cable<'a>(record: &'a str, text: &'a str) -> Option<(Described<'a>
     let own_lid = if own.starts_with('S') { own_comment.rsplit_once('"')?.1 } else { comment };
     let port_count = own_head.split_ascii_whitespace().next_back()?.parse().ok()?;
     let near = Described { port_count, ..end(own, head, own_comment, own_lid)? };
-    Some((near, end(far, far_port, comment, comment.rsplit_once('"')?.1)?))
+    let after_name = comment.rsplit_once('"')?.1;
+    let rate = after_name.split_ascii_whitespace().find_map(Rate::parse);
+    Some(Cable { near, far: end(far, far_port, comment, after_name)?, rate })
 }

@@ -1,6 +1,7 @@
 //! Nodes and the cables between them.
 
 mod formats;
+mod port_list;
 
 use std::collections::{HashMap, VecDeque};
 
@@ -8,6 +9,7 @@ use anyhow::{Result, ensure};
 
 use super::ids::{End, Guid, Name, PortNum};
 use super::names::Names;
+use super::rate::Rate;
 
 /// Every node needs a unicast LID.
 const MOST_NODES: usize = 49_151;
@@ -20,6 +22,8 @@ pub struct Topology {
     pub nodes: Vec<Node>,
     /// The node that made the scan, where direct routes start.
     pub origin: Option<usize>,
+    /// The file has only port GUIDs, and one of them stands for each node.
+    pub lacks_node_guids: bool,
     /// Node GUIDs and port GUIDs alike.
     by_guid: HashMap<Guid, usize>,
 }
@@ -28,6 +32,10 @@ pub struct Node {
     pub guid: Guid,
     pub name: Name,
     pub is_switch: bool,
+    /// An adapter that can run jobs: no router, gateway or aggregation node.
+    pub is_host: bool,
+    /// What the nodes in one box share, where the file gives it.
+    system: Option<Guid>,
     /// By port number; `None` where there is no cable.
     pub ports: Vec<Option<Port>>,
 }
@@ -37,16 +45,25 @@ pub struct Port {
     pub guid: Guid,
     pub lid: u16,
     pub peer: Socket,
+    pub rate: Option<Rate>,
     /// Whether the file has a line that starts at this end.
     listed: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum NodeType {
+    Switch,
+    Adapter,
+    Router,
 }
 
 /// What a line says about one end of a cable.
 #[derive(Clone, Copy)]
 struct Described<'a> {
     node: Guid,
+    system: Option<Guid>,
     name: &'a str,
-    is_switch: bool,
+    node_type: NodeType,
     /// 0 where the line does not say.
     port_count: u8,
     port: u8,
@@ -75,9 +92,20 @@ impl Topology {
         End { guid, node: node.name.clone(), port: PortNum(socket.1) }
     }
 
+    /// Every cabled port, with its node and its number.
+    pub fn cables(&self) -> impl Iterator<Item = (usize, u8, &Port)> {
+        let nodes = self.nodes.iter().enumerate();
+        nodes.flat_map(|(index, node)| node.cables().map(move |(number, port)| (index, number, port)))
+    }
+
+    /// The port of an end, which may come from another scan.
+    pub fn port_at(&self, end: &End) -> Option<&Port> {
+        self.port((self.find(end.guid)?, end.port.0))
+    }
+
     /// The other end of the cable in a port, which may come from another scan.
     pub fn peer(&self, end: &End) -> Option<Socket> {
-        Some(self.port((self.find(end.guid)?, end.port.0))?.peer)
+        Some(self.port_at(end)?.peer)
     }
 
     /// The node that a direct route leads to, given the ports to leave by.
@@ -107,12 +135,25 @@ impl Topology {
         }
     }
 
-    fn connect(&mut self, near: Described, far: Described) -> Result<()> {
+    /// An adapter in the same box as its switch is a part of that switch, whatever it has been named.
+    fn exclude_parts_of_switches(&mut self) {
+        let is_part = |node: usize, port: &Port| {
+            let (system, far) = (self.nodes[node].system, &self.nodes[port.peer.0]);
+            far.is_switch && system.is_some_and(|system| system.0 != 0) && system == far.system
+        };
+        let parts: Vec<_> =
+            self.cables().filter(|(node, _, port)| is_part(*node, port)).map(|(node, ..)| node).collect();
+        for node in parts {
+            self.nodes[node].is_host = false;
+        }
+    }
+
+    fn connect(&mut self, near: Described, far: Described, rate: Option<Rate>) -> Result<()> {
         let sockets = [(self.add(near)?, near.port), (self.add(far)?, far.port)];
         for (end, (node, _), peer, listed) in
             [(near, sockets[0], sockets[1], true), (far, sockets[1], sockets[0], false)]
         {
-            let port = Port { guid: end.port_guid, lid: end.lid, peer, listed };
+            let port = Port { guid: end.port_guid, lid: end.lid, peer, rate, listed };
             let known = self.nodes[node].ports[usize::from(end.port)].get_or_insert(port);
             ensure!(known.peer == peer, "a second cable in {} port {}", end.name, end.port);
             known.listed |= listed;
@@ -129,12 +170,25 @@ impl Topology {
             self.nodes.push(Node {
                 guid: end.node,
                 name: end.name.into(),
-                is_switch: end.is_switch,
+                is_switch: end.node_type == NodeType::Switch,
+                is_host: end.node_type == NodeType::Adapter && !describes_appliance(end.name),
+                system: None,
                 ports: Vec::new(),
             });
         }
+        self.nodes[index].system = self.nodes[index].system.or(end.system);
         let ports = &mut self.nodes[index].ports;
         ports.resize(ports.len().max(usize::from(end.port.max(end.port_count)) + 1), None);
         Ok(index)
     }
+}
+
+/// SHARP's aggregation nodes and gateways to Ethernet call themselves adapters.
+fn describes_appliance(description: &str) -> bool {
+    let description = description.trim().to_lowercase();
+    // The first word of a host's description is its name, which can be anything.
+    let mut later_words = description.split_whitespace().skip(1);
+    description.contains("aggregation node")
+        || description.ends_with("/gw")
+        || later_words.any(|word| ["gateway", "skyway", "bridgex"].contains(&word))
 }

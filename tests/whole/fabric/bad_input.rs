@@ -90,3 +90,13 @@ fn a_bad_side_file_is_reported_and_hides_no_fault() {
 fn endless_input_is_refused_at_once() {
     assert_finding(&report(&data(""), "errors --from /dev/zero").1, "a line of over 64 KiB");
 }
+
+#[test]
+fn a_file_beyond_the_limit_is_refused_by_its_size_before_it_is_read() {
+    let dir = copy_of("errors/clean");
+    // Its first line would be refused too, for its length.
+    std::fs::File::create(dir.path().join("huge")).unwrap().set_len(2 << 30).unwrap();
+    for flags in ["--from huge", "--from stdout --baseline huge", "--from stdout --topology huge"] {
+        assert_finding(&report(dir.path(), &format!("errors {flags}")).1, "huge is larger than the limit");
+    }
+}

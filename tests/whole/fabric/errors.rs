@@ -184,6 +184,58 @@ fn a_node_name_map_renames_switches_and_adapters() {
 }
 
 #[test]
+fn a_maps_first_guid_needs_no_0x_and_a_title_is_not_taken_for_one() {
+    let dir = copy_of("errors/ca-errors.report-port");
+    for title in ["", "2026 names of rack 2\n", "Add new switches here\n"] {
+        std::fs::write(dir.path().join("map"), format!("{title}b8599f0300b00020 \"r2 leaf\"\nc42a10300a00060 n6\n"))
+            .unwrap();
+        let (_, report) = report(dir.path(), "errors --from stdout --node-name-map map");
+        assert_eq!(rows(&report["links"], "from/node to/node")[0], "n6 r2 leaf", "{title}");
+    }
+}
+
+#[test]
+fn the_port_list_of_ibnetdiscover_is_a_topology() {
+    let dir = copy_of("links/port-list");
+    let words = "errors --from errors.txt --topology ports.txt";
+    assert_eq!(report(dir.path(), words).0, 0);
+
+    let silent =
+        "src/query_smp.c:199; umad (DR path slid 0; dlid 0; 0,1,3 Attr 0x11:0) bad status 110; Connection timed out";
+    edit(dir.path().join("errors.txt"), |text| format!("{silent}\n{}", text.replace("24 nodes", "23 nodes")));
+    let (code, found) = report(dir.path(), &format!("{words} --origin 0xaa0000000101"));
+    assert_eq!((code, rows(&found["silent_nodes"], "node hangs_from/0/node")), (1, vec!["host15 mlx5_0 leaf4".into()]));
+    assert_finding(&found, "reached 23 of the 24 nodes");
+
+    edit(dir.path().join("ports.txt"), |text| text.lines().take(20).map(|line| format!("{line}\n")).collect());
+    assert_finding(&report(dir.path(), words).1, "the file is cut");
+}
+
+#[test]
+fn lines_that_grep_picked_out_are_read_as_an_incomplete_run() {
+    let dir = copy_of("errors/ca-errors");
+    edit(dir.path().join("stdout"), |text| {
+        text.lines().filter(|line| line.contains("GUID")).map(|line| format!("{line}\n")).collect()
+    });
+    let topology = data("errors/dead-hosts/ibnetdiscover-before.txt");
+    let (code, report) = support::json(fabric(dir.path(), "errors --json --from stdout --topology").arg(topology));
+    assert_eq!((code, &report["complete"]), (1, &json!(false)));
+    assert_eq!(rows(&report["links"], "from/node damage"), ["node006 mlx5_0 7", "node013 mlx5_0 4"]);
+    assert_finding(&report, "has only the lines of ports");
+}
+
+#[test]
+fn adapters_that_share_a_description_are_told_apart_by_their_guids() {
+    let dir = copy_of("errors/ca-errors");
+    edit(dir.path().join("stdout"), |text| text.replace("node006", "localhost").replace("node013", "localhost"));
+    let table = printed(dir.path(), "errors --from stdout");
+    for (guid, errors) in [("0x0c42a10300a00061", "Counter 7"), ("0x0c42a10300a000d1", "Counter 4")] {
+        assert!(table.lines().any(|row| row.contains(guid) && row.contains(errors)), "{table}");
+    }
+}
+
+#[test]
+#[ignore = "needs prometheus-node-exporter"]
 fn node_exporter_serves_the_textfile_and_a_failed_scan_replaces_it() {
     let dir = copy_of("errors/dead-switch");
     edit(dir.path().join("stdout"), |text| text.replace("leaf02", r#"a "b" \c"#));

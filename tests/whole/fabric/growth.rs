@@ -55,3 +55,17 @@ fn a_port_that_was_not_reached_is_not_taken_for_reset() {
         assert_eq!(marks.iter().filter(|mark| *mark == "true").count(), resets, "{later}");
     }
 }
+
+#[test]
+fn a_baseline_may_be_packed() {
+    let dir = with_baseline("errors/ca-errors");
+    for file in ["earlier", "stdout"] {
+        let mut plain = std::fs::File::open(dir.path().join(file)).unwrap();
+        let packed = std::fs::File::create(dir.path().join("earlier.gz")).unwrap();
+        let mut packer = flate2::write::GzEncoder::new(packed, flate2::Compression::fast());
+        std::io::copy(&mut plain, &mut packer).unwrap();
+        packer.finish().unwrap();
+        let (code, report) = report(dir.path(), &format!("{LATER}.gz"));
+        assert_eq!((code, &report["compared"]), (0, &true.into()), "{file}: {report}");
+    }
+}

@@ -75,6 +75,7 @@ fn symbol_errors(report: &Value) -> Vec<String> {
 }
 
 #[test]
+#[ignore = "needs root, ibsim, OpenSM and infiniband-diags"]
 fn a_live_scan_reports_an_adapters_error_and_a_silent_switch_and_keeps_the_rest() {
     let mut simulation = Simulation::healthy();
     let (code, clean) = simulation.errors("");
@@ -93,6 +94,7 @@ fn a_live_scan_reports_an_adapters_error_and_a_silent_switch_and_keeps_the_rest(
 }
 
 #[test]
+#[ignore = "needs root, ibsim, OpenSM and infiniband-diags"]
 fn a_live_scan_lists_a_pulled_cable_and_resets_counters_only_when_asked() {
     let mut simulation = Simulation::healthy();
     simulation.order(INJECT, 1);
@@ -109,6 +111,7 @@ fn a_live_scan_lists_a_pulled_cable_and_resets_counters_only_when_asked() {
 }
 
 #[test]
+#[ignore = "needs root, ibsim, OpenSM and infiniband-diags"]
 fn opensm_routes_a_balanced_tree_and_fails_on_one_that_lacks_a_link() {
     let (code, report) = Simulation::start("routing/balanced-16").routing();
     assert_eq!((code, &report["total"]), (0, &json!({"0": 336, "1": 624})), "{report}");
@@ -118,10 +121,26 @@ fn opensm_routes_a_balanced_tree_and_fails_on_one_that_lacks_a_link() {
     assert_eq!(rows(&report["uneven_switches"], "node empty_ports"), ["leaf02 [5]", "spine01 [2]"]);
 }
 
-/// `fabric errors` with a script in place of both tools.
+#[test]
+#[ignore = "needs root, ibsim, OpenSM and infiniband-diags"]
+fn a_live_scan_finds_a_narrow_link_that_has_counted_nothing() {
+    let dir = copy_of("routing/balanced-16");
+    edit(dir.path().join("fabric.net"), |text| {
+        let narrow = text.replace("[5] \"spine01\"[2]", "[5] \"spine01\"[2] w=1");
+        narrow.replace("[2] \"leaf02\"[5]", "[2] \"leaf02\"[5] w=1")
+    });
+    let simulation = Simulation::start(dir.path().to_str().unwrap());
+    assert_eq!(simulation.routing().0, 0);
+    let (code, report) = support::json(&mut simulation.attached(support::QPWATCH, "fabric errors --json"));
+    assert_eq!((code, rows(&report["slow_links"], "rate")), (1, vec!["1xSDR".into()]), "{report}");
+    let ends = rows(&report["slow_links"], "from/node to/node").remove(0);
+    assert!(ends.contains("leaf02") && ends.contains("spine01"), "{ends}");
+}
+
+/// `fabric errors` with a script in place of the tools.
 fn with_script(script: &str, flags: &str) -> (i32, Value) {
     let dir = copy_of("errors/truncated");
-    for tool in ["ibqueryerrors", "ibnetdiscover"] {
+    for tool in ["ibqueryerrors", "ibnetdiscover", "iblinkinfo"] {
         // Written by another process, so that no fork of this one holds the script open while it starts.
         let write = "printf '#!/bin/sh\\n%s\\n' \"$1\" >\"$0\"";
         assert!(Command::new("sh").args(["-c", write, tool, script]).current_dir(&dir).status().unwrap().success());

@@ -96,14 +96,79 @@ fn the_limit_on_congestion_can_be_raised() {
 }
 
 #[test]
-fn an_order_file_written_long_before_the_tables_is_noticed() {
+fn an_order_file_is_judged_by_its_content_and_not_by_its_time() {
+    for (capture, exit) in [("balanced-16", 0), ("oversubscribed", 2)] {
+        let dir = copy_of(&format!("routing/{capture}"));
+        let order = std::fs::File::open(dir.path().join(ORDER)).unwrap();
+        order.set_modified(SystemTime::now() - Duration::from_secs(3600)).unwrap();
+        let (code, report) = report(dir.path(), HERE);
+        assert_eq!((code, &report["stale_order"]), (exit, &json!(false)), "{capture}");
+    }
+
+    // As if two hosts had changed leaves since.
     let dir = copy_of("routing/balanced-16");
-    std::fs::File::open(dir.path().join(ORDER))
-        .unwrap()
-        .set_modified(SystemTime::now() - Duration::from_secs(3600))
-        .unwrap();
+    edit(dir.path().join(ORDER), |text| {
+        let mut slots: Vec<_> = text.split_inclusive('\n').collect();
+        slots.swap(1, 9);
+        slots.concat()
+    });
     let (code, report) = report(dir.path(), HERE);
     assert_eq!((code, &report["stale_order"]), (3, &json!(true)));
+}
+
+#[test]
+fn aggregation_nodes_routers_and_gateways_are_no_hosts() {
+    const NAME: &str = "{Mellanox Technologies Aggregation Node}";
+    let changes: [fn(&str) -> String; 5] = [
+        |end| end.into(),
+        |end| end.replace(NAME, "{MF0;sw7:SX6036G/GW}"),
+        |end| end.replace(NAME, "{Mellanox Skyway Gateway}"),
+        |end| end.replace(NAME, "{r1}").replace("CA Ports", "Rt Ports"),
+        // Renamed, but in the box of its switch: the first four are on leaves.
+        |end| {
+            let number = u64::from_str_radix(&end.split("SystemGUID:0000dd").nth(1).unwrap()[..10], 16).unwrap();
+            let system = if number <= 0x40 { 0xbb00_0000_0000 + number } else { 0xcc00_0000_0000 + number - 0x40 };
+            end.replace(NAME, "{an}")
+                .replace(&format!("SystemGUID:0000dd{number:010x}"), &format!("SystemGUID:{system:016x}"))
+        },
+    ];
+    for (number, change) in changes.into_iter().enumerate() {
+        let dir = copy_of("routing/aggregation-nodes");
+        edit(dir.path().join("opensm-subnet.lst"), |text| {
+            text.split_inclusive("{ ").map(|end| if end.contains(NAME) { change(end) } else { end.into() }).collect()
+        });
+        let (code, report) = report(dir.path(), HERE);
+        assert_eq!(
+            (code, &report["hosts"], figures(&report)),
+            (0, &json!(16), expected("balanced-16")),
+            "change {number}"
+        );
+    }
+}
+
+#[test]
+fn nvidias_engines_are_known_and_only_a_fall_back_is_critical() {
+    let (code, found) = report(&data("routing/ar-ftree"), HERE);
+    assert_eq!((code, &found["stale_order"], figures(&found)), (0, &json!(false), expected("balanced-16")));
+    assert_finding(&found, "ar_ftree routes adaptively");
+
+    let dir = copy_of("routing/ar-ftree");
+    std::fs::remove_file(dir.path().join(ORDER)).unwrap();
+    let gave_up = "ucast_mgr_route: ar_updn: cannot build lid matrices\n0x02 -> osm_ucast_mgr_process: minhop";
+    for (outcome, exit, finding) in [
+        ("osm_ucast_mgr_process: ar_ftree", 0, "the balance is not checked"),
+        ("osm_ucast_mgr_process: ar_updn", 0, "ar_updn routes adaptively"),
+        ("osm_ucast_mgr_process: dfp2", 0, "dfp2 routes adaptively"),
+        ("osm_ucast_mgr_process: updn", 0, "the balance is not checked"),
+        ("osm_ucast_mgr_process: minhop", 2, "routed by minhop"),
+        (gave_up, 2, "ar_updn gave up (cannot build lid matrices)"),
+    ] {
+        let log = text_of("routing/ar-ftree/opensm.log").replace("osm_ucast_mgr_process: ar_ftree", outcome);
+        std::fs::write(dir.path().join("opensm.log"), log).unwrap();
+        let (code, found) = report(dir.path(), HERE);
+        assert_eq!((code, &found["unreachable"]), (exit, &json!(0)), "{found}");
+        assert_finding(&found, finding);
+    }
 }
 
 #[test]
