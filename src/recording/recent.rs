@@ -128,8 +128,14 @@ impl Track {
 
     fn retire(&mut self) {
         let Some((number, time, evidence)) = self.entries.pop_front() else { return };
-        if let Evidence::Look(id, Look { listing: Some(listing), .. }) = &*evidence {
-            let look = Look { listed: true, listing: Some(listing.clone()), ..Look::default() };
+        if let Evidence::Look(id, Look { listing: Some(listing), workers, may_lack_a_queue, .. }) = &*evidence {
+            let look = Look {
+                listed: true,
+                listing: Some(listing.clone()),
+                workers: *workers,
+                may_lack_a_queue: *may_lack_a_queue,
+                ..Look::default()
+            };
             self.listing = Some((number, time, Arc::new(Evidence::Look(*id, look))));
         }
     }
