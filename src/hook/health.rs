@@ -8,6 +8,7 @@ use crate::config::Config;
 use crate::job::scheduler::Scheduler;
 use crate::node::ports::Setup;
 use crate::sys::block_on;
+use crate::watch::readings::PortReading;
 
 const MEMORY: &str = "ports.json";
 /// Errors count once, so NHC keeps its own count: the other hooks would use them up and drain nothing.
@@ -20,7 +21,10 @@ pub fn port_setup(config: &Config) -> Setup {
 }
 
 fn health_of_ports(now: &Snapshot, memory: &mut ports::Memory, config: &Config) -> Health {
-    let up = now.ports.iter().filter(|port| port.is_up() == Some(true));
+    // While an adapter is missing, the port that is up under its name can be the next adapter's.
+    let is_missed = |port: &PortReading| port.absence.is_some() && !config.ports.ignores(&port.device, port.port);
+    let names_are_sure = !now.ports.iter().any(is_missed);
+    let up = now.ports.iter().filter(|port| names_are_sure && port.is_up() == Some(true));
     Health { faults: memory.judge(now, &config.ports), cleared: up.map(|port| Fault::Down(port.name())).collect() }
 }
 
