@@ -31,7 +31,7 @@ pub fn checks(facts: &Facts) -> Vec<Check> {
                     first.pid
                 ),
             ),
-            Visibility::Denied => ("the VFS may not be read", "run qpwatch as root, or as the job's user".into()),
+            Visibility::Denied => ("the VFS may not be read", denied_remedy(facts)),
             Visibility::Stale => (
                 "the process is dead, and its mount is left",
                 format!("`umount -l` its directory, usually /tmp/ucx/{}", first.pid),
@@ -70,6 +70,13 @@ fn no_vfs(facts: &Facts) -> (&'static str, String) {
         false => "UCX runs, but publishes no queues",
     };
     (trouble, remedy(facts))
+}
+
+fn denied_remedy(facts: &Facts) -> String {
+    match facts.uid {
+        0 => "`qpwatch check` gives each process's reason".into(),
+        _ => "run qpwatch as root, or as the job's user".into(),
+    }
 }
 
 /// How to make any UCX publish.

@@ -4,6 +4,7 @@ mod cluster;
 mod cluster_cgroup;
 mod jobs;
 mod rollout;
+mod wedged;
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
