@@ -5,22 +5,15 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, kill_process_group};
 
 use super::support::adapter::{control, wait_for_owing_qp, with_adapter};
-use super::support::job::{Job, Peer, Transport};
+use super::support::job::{Job, Transport};
 use super::support::watcher::{TWICE_STUCK_AFTER, Watcher};
-use crate::support::ucx::Ucx;
+use crate::support::ucx::{Ucx, process};
+use crate::support::wait_for;
 
-fn assert_its_stall_is_named(watcher: &Watcher, sender: &mut Peer) {
-    sender.tell("stream");
-    watcher.wait_for_qp(sender.pid, "active");
-    control(&format!("hold {}", sender.scope()));
-    let stalled = wait_for_owing_qp(&sender.scope());
-    let stuck = watcher.wait_for_event("stuck", 0);
-    assert!(stuck["pid"] == sender.pid && stuck["qp_num"] == *stalled.number, "{stuck}");
-}
-
+/// UCX starts no thread in the child of a process that already had one, and so the child gets no bridge.
 #[test]
 #[ignore = "needs root and the UCX builds of tests/setup"]
-fn a_forked_child_that_opened_the_device_itself_is_watched() {
+fn a_forked_child_that_opened_the_device_itself_is_not_overlooked() {
     with_adapter(|| {
         let job = Job::new(Ucx::Debian, Transport::Rc);
         let watcher = Watcher::start("");
@@ -29,7 +22,33 @@ fn a_forked_child_that_opened_the_device_itself_is_watched() {
         sender.tell("fork");
         assert_ne!(sender.pid, parent);
         sender.connect(&mut receiver);
-        assert_its_stall_is_named(&watcher, &mut sender);
+        wait_for("the child's QPs, or else a report that is not complete without them", || {
+            let report = watcher.report();
+            let child = process(&report, sender.pid).filter(|child| child["devices"][0] == "mlx5_0")?;
+            (child["counts"]["idle"] == 1 || child["visibility"] == "no-vfs" && report["complete"] == false)
+                .then_some(())
+        });
+    });
+}
+
+#[test]
+#[ignore = "needs root and the UCX builds of tests/setup"]
+fn the_keepalive_dci_that_debians_ucx_does_not_publish_is_mentioned() {
+    with_adapter(|| {
+        let job = Job::new(Ucx::Debian, Transport::Dc).env(("UCX_KEEPALIVE_INTERVAL", "1s"));
+        let watcher = Watcher::start("");
+        let [mut sender, mut receiver] = [(); 2].map(|()| job.start(None, "peer --handle-errors"));
+        sender.connect(&mut receiver);
+        watcher.wait_until_idle(sender.pid);
+
+        let listed = watcher.qps_of(sender.pid);
+        wait_for("a DCI that sends and is not listed", || {
+            let mut dcis = control(&format!("list {}", sender.scope())).into_iter().filter(|qp| qp.transport == "dci");
+            dcis.find(|dci| dci.requests > 0 && listed.iter().all(|qp| qp["qp_num"] != *dci.number))
+        });
+        let report = watcher.report();
+        let unlisted = &process(&report, sender.pid).unwrap()["coverage"]["unlisted"];
+        assert!(unlisted.to_string().contains("keepalives"), "{unlisted}");
     });
 }
 
@@ -39,8 +58,13 @@ fn a_rank_whose_main_thread_has_exited_is_watched() {
     with_adapter(|| {
         let job = Job::new(Ucx::Debian, Transport::Rc);
         let (mut sender, _receiver) = job.pair();
-        sender.tell("exit-main");
-        assert_its_stall_is_named(&Watcher::start(""), &mut sender);
+        sender.tell("exit-main\nstream");
+        let watcher = Watcher::start("");
+        watcher.wait_for_qp(sender.pid, "active");
+        control(&format!("hold {}", sender.scope()));
+        let stalled = wait_for_owing_qp(&sender.scope());
+        let stuck = watcher.wait_for_event("stuck", 0);
+        assert!(stuck["pid"] == sender.pid && stuck["qp_num"] == *stalled.number, "{stuck}");
     });
 }
 

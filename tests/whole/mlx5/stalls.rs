@@ -110,9 +110,10 @@ fn dc_through_fuse_is_stuck_only_while_frozen_or_dropped() {
 #[ignore = "needs root and the UCX builds of tests/setup"]
 fn ud_is_stuck_only_while_frozen_or_dropped() {
     with_adapter(|| {
-        let job = Job::new(Ucx::Conda, Transport::Ud);
+        // UCX itself resends on UD. If it backs off, it pauses for seconds after the fault has ended.
+        let job = Job::new(Ucx::Conda, Transport::Ud).env(("UCX_UD_TIMER_BACKOFF", "1"));
         let watcher = Watcher::start("");
-        let (mut sender, _receiver) = job.pair();
+        let (mut sender, mut receiver) = job.pair();
         watcher.wait_until_idle(sender.pid);
         sender.tell("stream");
         watcher.wait_for_qp(sender.pid, "active");
@@ -124,6 +125,8 @@ fn ud_is_stuck_only_while_frozen_or_dropped() {
             assert!(stuck["pid"] == sender.pid && stuck["transport"] == "ud", "{stuck}");
             control("restore all");
             assert_eq!(watcher.wait_for_event("recovered", earlier)["id"], stuck["id"]);
+            let received = receiver.tell("status").received;
+            wait_for("the stream to catch up", || (receiver.tell("status").received > received + 1000).then_some(()));
         }
 
         sender.tell("wait");
@@ -186,7 +189,7 @@ fn a_stuck_qp_that_fails_has_not_recovered() {
             control("restore all");
             let is_its_end = |event: &Value| event["qp_num"] == *stalled.number && event["event"] != "stuck";
             let end = wait_for("the stall's end", || watcher.daemon.events().into_iter().find(is_its_end));
-            assert_ne!(end["event"], "recovered", "{ucx:?} {transport:?}");
+            assert_ne!(end["event"], "recovered", "{ucx:?}: {end}, after {stalled:?}");
         }
         assert_eq!(watcher.events("recovered"), [] as [Value; 0]);
     });

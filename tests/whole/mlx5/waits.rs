@@ -100,8 +100,8 @@ fn a_completion_left_on_a_worker_that_is_not_polled_is_never_stuck() {
         std::thread::sleep(TWICE_STUCK_AFTER);
         assert_eq!(watcher.report()["status"], "warning");
 
-        sender.tell("worker 0");
-        watcher.wait_until_idle(sender.pid);
-        assert!(watcher.events("stuck").is_empty());
+        sender.tell("worker 0\nstream");
+        watcher.wait_for_event("recovered", 0);
+        assert_eq!(watcher.event_kinds(), ["unconfirmed", "recovered"]);
     });
 }
