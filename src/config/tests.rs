@@ -135,3 +135,13 @@ proptest! {
         prop_assert!(load(text, &[]).err().is_none_or(|error| error.starts_with("a.toml, line ")));
     }
 }
+
+#[test]
+fn a_file_with_every_key_of_release_42390e3_keeps_its_values() {
+    let config = load(include_str!("../../tests/data/release-42390e3/qpwatch.toml"), &[]).unwrap();
+    let Config { daemon, watch, ports, metrics, hook, job, action, probe } = config;
+    let entries =
+        action.iter().map(|action| format!("{action:?}")).chain(probe.iter().map(|probe| format!("{probe:?}")));
+    let entries = entries.collect::<Vec<_>>().join("\n");
+    insta::assert_snapshot!(format!("{daemon:?}\n{watch:?}\n{ports:?}\n{metrics:?}\n{hook:?}\n{job:?}\n{entries}"));
+}

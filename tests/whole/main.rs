@@ -19,6 +19,7 @@ mod ports;
 mod probe;
 mod real_ucx;
 mod recording;
+mod release;
 mod scale;
 mod schema;
 mod shared_node;
