@@ -31,7 +31,7 @@ pub async fn serve(hub: Rc<Hub>) {
     let mut batches = hub.events.subscribe();
     let mut saved: HashMap<Pid, Time> = HashMap::new();
     // Stories are cut at once, and wait here for the disk.
-    let (queue, waiting) = mpsc::channel(MOST_FILES / 2);
+    let (queue, waiting) = mpsc::channel(MOST_FILES);
     spawn_local(keep_saving(hub.clone(), waiting));
     loop {
         let batch = match batches.recv().await {

@@ -114,7 +114,7 @@ pub fn replay(file: impl Read, all: bool) -> anyhow::Result<Report> {
             "the recording is cut or damaged, and was replayed up to {} ({why})",
             report.time.strftime("%FT%TZ")
         );
-        report.add(Finding::blind_spot(text, "copy it again, or record anew"));
+        report.add(Finding::blind_spot(text, "copy it again, or upgrade qpwatch if a newer one made it"));
     }
     Ok(report)
 }

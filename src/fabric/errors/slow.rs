@@ -29,6 +29,10 @@ pub struct Slow {
 }
 
 pub fn find(rows: &[Row], maps: &Maps) -> Slow {
+    // A large saved run has tens of thousands of rows, and mostly nothing to compare.
+    if maps.each().next().is_none() && rows.iter().all(|row| row.rate == row.supported) {
+        return Slow::default();
+    }
     let links = each_cable(rows, maps);
     let usual = Usual::among(&links);
     let mut slow = Slow::default();

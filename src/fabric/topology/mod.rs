@@ -137,14 +137,19 @@ impl Topology {
 
     /// An adapter in the same box as its switch is a part of that switch, whatever it has been named.
     fn exclude_parts_of_switches(&mut self) {
-        let is_part = |node: usize, port: &Port| {
-            let (system, far) = (self.nodes[node].system, &self.nodes[port.peer.0]);
-            far.is_switch && system.is_some_and(|system| system.0 != 0) && system == far.system
-        };
-        let parts: Vec<_> =
-            self.cables().filter(|(node, _, port)| is_part(*node, port)).map(|(node, ..)| node).collect();
-        for node in parts {
-            self.nodes[node].is_host = false;
+        /// An aggregation node and a gateway. More adapters than that are the hosts of a chassis.
+        const MOST_PARTS: usize = 2;
+
+        for switch in 0..self.nodes.len() {
+            let node = &self.nodes[switch];
+            let Some(system) = node.system.filter(|system| node.is_switch && system.0 != 0) else { continue };
+            let in_same_box = |far: &usize| !self.nodes[*far].is_switch && self.nodes[*far].system == Some(system);
+            let parts: Vec<_> = node.cables().map(|(_, port)| port.peer.0).filter(in_same_box).collect();
+            if parts.len() <= MOST_PARTS {
+                for part in parts {
+                    self.nodes[part].is_host = false;
+                }
+            }
         }
     }
 

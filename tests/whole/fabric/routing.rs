@@ -147,6 +147,17 @@ fn aggregation_nodes_routers_and_gateways_are_no_hosts() {
 }
 
 #[test]
+fn the_hosts_of_a_chassis_stay_hosts_though_they_share_its_system_guid() {
+    let dir = copy_of("routing/balanced-16");
+    edit(dir.path().join("opensm-subnet.lst"), |text| {
+        let words = text.split(' ').map(|word| if word.starts_with("SystemGUID:") { "SystemGUID:77" } else { word });
+        words.collect::<Vec<_>>().join(" ")
+    });
+    let (code, report) = report(dir.path(), HERE);
+    assert_eq!((code, &report["hosts"]), (0, &json!(16)));
+}
+
+#[test]
 fn nvidias_engines_are_known_and_only_a_fall_back_is_critical() {
     let (code, found) = report(&data("routing/ar-ftree"), HERE);
     assert_eq!((code, &found["stale_order"], figures(&found)), (0, &json!(false), expected("balanced-16")));
