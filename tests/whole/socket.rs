@@ -198,12 +198,10 @@ fn the_manuals_requests_are_answered_and_show_every_field_of_its_table() {
 
     let remembered = || daemon.ask(json!({"op": "summary", "job": "9912"}))["summaries"].get(0).cloned();
     wait_for("the stall in the summary", || remembered().filter(|it| it.to_string().contains(&stalled.qp_num)));
-    for request in &requests {
-        let answer = daemon.ask(request);
-        assert!(answer.is_object() && answer.get("error").is_none(), "{request}: {answer}");
-        if request.get("forget").is_some() {
-            assert_eq!(answer["summaries"], json!([]));
-        }
-    }
+    let answers: Vec<_> = requests.iter().map(|request| daemon.ask(request)).collect();
+    assert!(answers.iter().all(|answer| answer.get("error").is_none()), "{answers:?}");
+    // `summary` passes over a field that it does not know, so only their effects show that its fields are named rightly.
+    let [.., before_forgetting, after] = &answers[..] else { panic!("{answers:?}") };
+    assert_eq!((&before_forgetting["summaries"][0]["host"].is_string(), &after["summaries"]), (&true, &json!([])));
     assert_eq!(daemon.dump()["host"], "n017");
 }
