@@ -20,14 +20,19 @@ pub async fn apply(
     health: &Health,
     may_resume: bool,
 ) -> anyhow::Result<Step> {
-    let (program, arguments, parse): (_, &[&str], fn(&str) -> Option<Node>) = match scheduler {
-        Scheduler::Slurm => ("scontrol", &["show", "node", name], slurm_node),
-        Scheduler::Pbs => ("pbsnodes", &[name], pbs_node),
-        Scheduler::Lsf => ("bhosts", &["-l", name], lsf_node),
+    let (program, arguments): (_, &[&str]) = match scheduler {
+        Scheduler::Slurm => ("scontrol", &["show", "node", name]),
+        Scheduler::Pbs => ("pbsnodes", &[name]),
+        Scheduler::Lsf => ("bhosts", &["-l", name]),
         Scheduler::None => bail!("no scheduler was found"),
     };
     let shown = tools.ask(program, arguments, PATIENCE).await?;
-    let node = parse(&shown).with_context(|| format!("cannot read the node's state from {program}"))?;
+    let node = match scheduler {
+        Scheduler::Pbs => pbs_node(&shown),
+        Scheduler::Lsf => lsf_node(&shown),
+        _ => slurm_node(&shown),
+    };
+    let node = node.with_context(|| format!("cannot read the node's state from {program}"))?;
     let step = drain::decide(&node, health, may_resume);
 
     // Only Torque counts a node's processors as `np`.
