@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use super::support::adapter::with_adapter;
 use super::support::job::{Job, Transport};
 use super::support::watcher::Watcher;
-use crate::support::Running;
 use crate::support::ucx::Ucx;
+use crate::support::{Running, wait_for};
 
 const TRANSPORTS: [Transport; 3] = [Transport::Rc, Transport::Dc, Transport::Ud];
 
@@ -17,43 +17,63 @@ const TRANSPORTS: [Transport; 3] = [Transport::Rc, Transport::Dc, Transport::Ud]
 const EAGER: &str = "cpu_budget = 100\ninterval = 0.05";
 
 /// `QPWATCH_TEST_TEARDOWNS=20000` gives the full run.
-fn teardowns() -> u64 {
+fn teardowns() -> u32 {
     std::env::var("QPWATCH_TEST_TEARDOWNS").map_or(2000, |number| number.parse().unwrap())
 }
 
-/// Runs `program` on each transport at once, until together they have closed enough endpoints.
-fn churn(job: &Job, program: &str) {
-    let watcher = Watcher::start(EAGER);
+/// qpwatch backs off from a process whose endpoints keep vanishing, so many short ones get read more than a long one.
+const TEARDOWNS_IN_A_PROCESS: u32 = 350;
+
+#[derive(Default)]
+struct Totals {
+    closed_endpoints: u32,
+    closed_workers: u32,
+    /// The ids of the queues that had counters in a report, for each of `TRANSPORTS`.
+    read: [HashSet<String>; 3],
+}
+
+/// Runs `program` on each transport at once, to its end.
+fn run_on_each_transport(job: &Job, program: &str, watcher: &Watcher, totals: &mut Totals) {
     let mut processes = TRANSPORTS.map(|transport| {
-        let words = format!("UCX_TLS={} {program} {}", transport.selection(), teardowns().div_ceil(3));
+        let words = format!("UCX_TLS={} {program} {TEARDOWNS_IN_A_PROCESS}", transport.selection());
         Running::start(job.command(None, &words).stdout(Stdio::piped()))
     });
-
-    // A queue that comes and goes between two reports is not counted.
-    let mut read: [HashSet<String>; 3] = Default::default();
-    let deadline = Instant::now() + Duration::from_secs(90) + Duration::from_millis(50 * teardowns());
-    while processes.iter_mut().any(|process| process.0.try_wait().unwrap().is_none()) {
-        assert!(Instant::now() < deadline, "a process hangs");
+    wait_for("the processes to end", || {
         for qp in watcher.list("qps").iter().filter(|qp| !qp["pi"].is_null()) {
             let transport = TRANSPORTS.iter().position(|transport| qp["transport"] == transport.name()).unwrap();
-            read[transport].insert(qp["id"].to_string());
+            totals.read[transport].insert(qp["id"].to_string());
         }
-        std::thread::sleep(Duration::from_millis(50));
-    }
-
-    let mut closed = 0;
+        processes.iter_mut().all(|process| process.0.try_wait().unwrap().is_some()).then_some(())
+    });
     for (transport, process) in TRANSPORTS.iter().zip(&mut processes) {
         let said = read_to_string(process.0.stdout.take().unwrap()).unwrap();
         let status = process.0.wait().unwrap();
         assert!(status.success(), "the process on {transport:?} ended with {status}: {said}");
         let (endpoints, workers) = said.lines().last().unwrap().split_once(' ').unwrap();
-        println!("{transport:?}: closed {endpoints} endpoints and {workers} workers");
-        closed += endpoints.parse::<u64>().unwrap();
+        totals.closed_endpoints += endpoints.parse::<u32>().unwrap();
+        totals.closed_workers += workers.parse::<u32>().unwrap();
     }
-    let [rc, dc, ud] = read.map(|queues| queues.len());
-    println!("read {rc} RC endpoints, {dc} DCIs and {ud} UD endpoints; events: {:?}", watcher.event_kinds());
-    assert!(closed >= teardowns());
-    assert!(rc > 0 && dc > 0, "the daemon must have read what was freed");
+}
+
+fn churn(job: &Job, program: &str) {
+    let watcher = Watcher::start(EAGER);
+    let mut totals = Totals::default();
+    while totals.closed_endpoints < teardowns() {
+        run_on_each_transport(job, program, &watcher, &mut totals);
+    }
+    // A run in which the daemon read nothing would prove nothing.
+    wait_for("the daemon to read RC endpoints and DCIs", || {
+        let [rc, dc, _] = &totals.read;
+        if !rc.is_empty() && !dc.is_empty() {
+            return Some(());
+        }
+        run_on_each_transport(job, program, &watcher, &mut totals);
+        None
+    });
+
+    let [rc, dc, ud] = totals.read.map(|queues| queues.len());
+    println!("closed {} endpoints and {} workers", totals.closed_endpoints, totals.closed_workers);
+    println!("read at least {rc} RC endpoints, {dc} DCIs and {ud} UD endpoints; events: {:?}", watcher.event_kinds());
     for alarm in ["stuck", "gone", "lost"] {
         assert!(watcher.events(alarm).is_empty(), "{alarm} was raised");
     }

@@ -1,8 +1,8 @@
 //! Several nodes, each with its own adapter, processes and daemon.
 
-use std::process::Command;
+use std::process::{Command, Stdio};
 
-use super::support::adapter::{command_on, control, counter, wait_for_owing_qp, with_nodes};
+use super::support::adapter::{SHIM, command_on, control, counter, wait_for_owing_qp, with_nodes};
 use super::support::job::{Job, Transport};
 use super::support::mpi::mpirun;
 use super::support::watcher::Watcher;
@@ -24,6 +24,30 @@ fn messages_of_every_size_arrive_intact_between_nodes_on_each_transport() {
             wait_for("the data to be counted", || {
                 (counter(3, "counters/port_rcv_data") > before + 2_000_000).then_some(())
             });
+        }
+    });
+}
+
+/// These go through libmlx5's own send and poll code, as NCCL does, and sleep on completion events.
+#[test]
+#[ignore = "needs root and ibverbs-utils"]
+fn plain_verbs_programs_exchange_messages_between_nodes() {
+    with_nodes(2, || {
+        for program in ["ibv_rc_pingpong", "ibv_ud_pingpong", "ibv_srq_pingpong"] {
+            let pingpong = |node| {
+                let mut command = command_on(Some(node), program);
+                command.env("LD_PRELOAD", SHIM).args(["--events", "--chk", "--iters=100"]).stdout(Stdio::piped());
+                command
+            };
+            let server = pingpong(1).spawn().unwrap();
+            let listens = || !command_on(Some(1), "ss").arg("-Hltn").output().unwrap().stdout.is_empty();
+            wait_for("the server to listen", || listens().then_some(()));
+            let client = pingpong(2).arg("node1").output().unwrap();
+            assert!(client.status.success(), "{client:?}");
+            let server = server.wait_with_output().unwrap();
+            let said = String::from_utf8_lossy(&server.stdout);
+            assert!(said.contains("remote address: LID 0x0002") && said.contains("100 iters"), "{said}");
+            assert!(!said.contains("invalid data"), "{said}");
         }
     });
 }
