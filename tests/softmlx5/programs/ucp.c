@@ -36,7 +36,12 @@ void open_worker(struct worker *worker, ucp_context_h context, bool spin)
         check(ucp_worker_get_efd(worker->handle, &worker->event_fd), "ucp_worker_get_efd");
 }
 
-void close_worker(struct worker *worker) { ucp_worker_destroy(worker->handle); }
+void close_worker(struct worker *worker)
+{
+    if (worker->receive)
+        ucp_request_cancel(worker->handle, worker->receive);
+    ucp_worker_destroy(worker->handle);
+}
 
 static void on_endpoint_error(void *worker, ucp_ep_h endpoint, ucs_status_t status)
 {
@@ -94,7 +99,7 @@ static void on_received(void *request, ucs_status_t status, const ucp_tag_recv_i
 {
     struct worker *worker = argument;
     (void)info;
-    worker->receive_posted = false;
+    worker->receive = NULL;
     worker->received += status == UCS_OK;
     ucp_request_free(request);
 }
@@ -105,14 +110,18 @@ static void post_receive(struct worker *worker)
         .op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FLAG_NO_IMM_CMPL,
         .cb.recv = on_received,
         .user_data = worker};
-    worker->receive_posted = true;
-    ucp_tag_recv_nbx(worker->handle, worker->inbox, sizeof worker->inbox, TAG, -1, &params);
+    long before = worker->received;
+    void *request = ucp_tag_recv_nbx(worker->handle, worker->inbox, sizeof worker->inbox, TAG, -1, &params);
+    if (UCS_PTR_IS_ERR(request))
+        check(UCS_PTR_STATUS(request), "ucp_tag_recv_nbx");
+    if (worker->received == before)
+        worker->receive = request;
 }
 
 void progress(struct worker *worker, int timeout_ms)
 {
     /* A receive completes at once while there are messages that arrived before it. */
-    while (!worker->receive_posted)
+    while (!worker->receive)
         post_receive(worker);
     /* Enough calls that a spinning worker spends its time in UCX, and not in the caller's loop. */
     for (int calls = worker->event_fd < 0 ? 1000 : 1; calls > 0; calls--)

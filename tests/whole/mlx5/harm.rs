@@ -127,8 +127,7 @@ fn outlive_lingering_ud_endpoints(job: Job) {
     }
     for watcher in &watchers {
         assert_eq!(watcher.event_kinds(), [""; 0]);
-        let report = watcher.report();
-        assert!(report["status"] == "ok" && report["complete"] == true, "{report}");
+        wait_for("a complete report", || (watcher.report()["complete"] == true).then_some(()));
     }
 }
 

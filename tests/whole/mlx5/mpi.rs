@@ -55,13 +55,15 @@ fn an_allreduce_whose_packets_are_dropped_raises_a_warning_before_quiet_after() 
 
         let event = wait_for_event_of(watcher, &retrying);
         println!("{} after {:.1?}: {}", event["event"], dropped_at.elapsed(), event["message"]);
-        assert_eq!(event["event"], if retrying.signalled > 0 { "stuck" } else { "unconfirmed" }, "{event}");
+        let is_signalled = control(&format!("list node {} qp {}", retrying.node, retrying.number))[0].signalled > 0;
+        let (kind, status) = if is_signalled { ("stuck", "critical") } else { ("unconfirmed", "warning") };
+        assert_eq!(event["event"], kind, "{event}");
         assert_eq!(event["job"], "77");
-        assert_ne!(watcher.report()["status"], "ok");
+        watcher.wait_for_status(status);
 
         control("restore all");
         assert_eq!(watcher.wait_for_event("recovered", 0)["id"], event["id"]);
-        wait_for("the warning to end", || (watcher.report()["status"] == "ok").then_some(()));
+        watcher.wait_for_status("ok");
     });
 }
 

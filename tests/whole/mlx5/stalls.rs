@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::support::adapter::{Qp, control, wait_for_owing_qp, with_adapter};
+use super::support::adapter::{Qp, control, wait_for_owing_qp, wait_until_all_is_sent, with_adapter};
 use super::support::job::{Job, LONG_RETRIES, Peer, Transport};
 use super::support::watcher::{DEFAULT_TIMES, TWICE_STUCK_AFTER, Watcher};
 use crate::support::ucx::{Ucx, process};
@@ -51,7 +51,7 @@ fn follow_a_job(ucx: Ucx, transport: Transport) {
         let stuck = watcher.wait_for_event("stuck", earlier);
         assert_names(&stuck, &stalled, transport);
         assert_eq!(stuck["ci"], stalled.last_completed, "{stuck}");
-        assert_eq!(watcher.report()["status"], "critical");
+        watcher.wait_for_status("critical");
         control("restore all");
         assert_names(&watcher.wait_for_event("recovered", earlier), &stalled, transport);
     }
@@ -60,7 +60,7 @@ fn follow_a_job(ucx: Ucx, transport: Transport) {
     watcher.wait_until_idle(sender.pid);
     sender.tell("compute 100");
     assert_eq!(watcher.wait_for_qp(sender.pid, "unpolled")["cause"], "not-polling");
-    assert!(control("list").iter().all(|qp| qp.queued == 0), "the adapter has sent everything");
+    wait_until_all_is_sent();
     watcher.assert_raises_nothing_for(TWICE_STUCK_AFTER);
     sender.tell("wait");
     watcher.wait_until_idle(sender.pid);

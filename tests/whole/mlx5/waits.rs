@@ -2,7 +2,7 @@
 
 use rustix::process::Signal;
 
-use super::support::adapter::{control, with_adapter};
+use super::support::adapter::{control, wait_until_all_is_sent, with_adapter};
 use super::support::job::{Job, Transport};
 use super::support::watcher::{TWICE_STUCK_AFTER, Watcher};
 use crate::support::ucx::Ucx;
@@ -23,9 +23,9 @@ fn stop_the_receiver(ucx: Ucx, transport: Transport) {
 
     signal(receiver.pid, Signal::STOP);
     assert_eq!(watcher.wait_for_event("quiet", 0)["job"], "77");
-    assert_eq!(watcher.list("jobs")[0]["state"], "waiting");
+    watcher.wait_for_job("waiting");
     assert!(sender.tell("status").pending_sends > 0);
-    assert!(control("list").iter().all(|qp| qp.queued == 0), "nothing waits in the adapter");
+    wait_until_all_is_sent();
     assert_eq!(watcher.wait_for_event("unresponsive", 0)["pid"], receiver.pid);
 
     signal(receiver.pid, Signal::CONT);
@@ -95,7 +95,7 @@ fn a_completion_left_on_a_worker_that_is_not_polled_is_never_stuck() {
 
         sender.tell("send 10\nworker 1");
         let first = wait_for("an event", || watcher.daemon.events().into_iter().next());
-        assert!(control("list").iter().all(|qp| qp.queued == 0), "the adapter has sent everything");
+        wait_until_all_is_sent();
         assert!(first["event"] == "unconfirmed" && first["pid"] == sender.pid, "{first}");
         std::thread::sleep(TWICE_STUCK_AFTER);
         assert_eq!(watcher.report()["status"], "warning");

@@ -137,7 +137,8 @@ pub fn private_tmp() -> User {
     };
     mount(&["-t", "tmpfs", "tmp"], fresh.path());
     // What the tests need may itself lie in /tmp.
-    for needed in [cache(), env!("CARGO_MANIFEST_DIR").into(), Path::new(super::QPWATCH).parent().unwrap().into()] {
+    let binaries = Path::new(super::QPWATCH).parent().unwrap();
+    for needed in [cache(), env!("CARGO_MANIFEST_DIR").into(), env!("CARGO_TARGET_TMPDIR").into(), binaries.into()] {
         if let Ok(inside) = needed.strip_prefix("/tmp") {
             mount(&["--mkdir", "--bind", needed.to_str().unwrap()], &fresh.path().join(inside));
         }

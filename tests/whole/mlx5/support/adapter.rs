@@ -108,6 +108,12 @@ pub fn wait_for_owing_qp(scope: &str) -> Qp {
     })
 }
 
+/// Waits until no request of any QP waits in the adapter.
+#[track_caller]
+pub fn wait_until_all_is_sent() {
+    wait_for("the adapter to send everything", || control("list").iter().all(|qp| qp.queued == 0).then_some(()));
+}
+
 /// A counter of a node's port, such as `counters/port_xmit_packets`, as that node sees it.
 pub fn counter(node: u32, name: &str) -> u64 {
     let file = format!("/sys/class/infiniband/mlx5_0/ports/1/{name}");

@@ -63,6 +63,11 @@ impl Watcher {
         wait_for(&format!("the job to be {state}"), || self.list("jobs").into_iter().find(|job| job["state"] == state));
     }
 
+    #[track_caller]
+    pub fn wait_for_status(&self, status: &str) {
+        wait_for(&format!("the status to be {status}"), || (self.report()["status"] == status).then_some(()));
+    }
+
     pub fn events(&self, kind: &str) -> Vec<Value> {
         self.daemon.events().into_iter().filter(|event| event["event"] == kind).collect()
     }
@@ -78,14 +83,17 @@ impl Watcher {
         wait_for(&format!("a {kind} event"), || self.events(kind).into_iter().nth(earlier))
     }
 
-    /// Asserts that the status stays `ok`, and that no event is added, for so long.
+    /// Asserts that there is no alarm and no new event for so long, and that the status is then `ok`.
+    /// It may be `unknown` for a moment, between the listing of a new QP and its first reading.
     #[track_caller]
     pub fn assert_raises_nothing_for(&self, time: Duration) {
         let (before, end) = (self.event_kinds(), Instant::now() + time);
         while Instant::now() < end {
-            assert_eq!(self.report()["status"], "ok");
+            let report = self.report();
+            assert!(report["status"] == "ok" || report["status"] == "unknown", "{report}");
             std::thread::sleep(Duration::from_millis(200));
         }
+        self.wait_for_status("ok");
         assert_eq!(self.event_kinds(), before);
     }
 }
