@@ -30,3 +30,10 @@ once() {
     fi
     exec 9>&-
 }
+
+# from_conda_forge PACKAGE: for a FUNCTION of `once`, installs the package in $prefix.
+from_conda_forge() {
+    conda=$(command -v micromamba || command -v mamba || command -v conda) ||
+        { echo "micromamba, mamba or conda must be on the PATH"; return 1; }
+    "$conda" create -y -q -p "$prefix" --override-channels -c conda-forge "$1"
+}
