@@ -99,8 +99,12 @@ impl Queue {
     /// UCX resets a DCI that has failed, which keeps its number and looks new.
     fn is_reset_by(&self, sample: &Sample) -> bool {
         let was_waiting = self.stall.is_some() || self.drained.is_some();
-        let looks_new =
-            matches!(sample.reading, Reading::Counters(Counters::Mlx5 { pi: Index::BEFORE_FIRST, outstanding: 0, .. }));
+        let looks_new = match sample.reading {
+            Reading::Counters(Counters::Mlx5 { pi, outstanding, .. }) => pi == Index::BEFORE_FIRST && outstanding == 0,
+            // The jump of its index makes the reader stop early, as it does for a fast stream.
+            Reading::Counters(Counters::Posting { pi, .. }) => pi == Index::BEFORE_FIRST,
+            _ => false,
+        };
         was_waiting && looks_new && self.name.is_dci()
     }
 
