@@ -10,7 +10,7 @@ use std::process::Stdio;
 
 use serde_json::json;
 
-use self::look::{check, check_of, list, look, process, qp, stuck, text};
+use self::look::{check, check_for, check_of, list, look, process, qp, stuck, text};
 use crate::support::node::Node;
 use crate::support::{Running, qpwatch, scratch, wait_for};
 
@@ -40,7 +40,8 @@ fn every_layout_gets_the_true_verdicts(mode: &str) {
         }
         (minor, node)
     });
-    let (code, report) = look(check().arg("-p").arg(parent.path()));
+    // A stall on rc_verbs needs samples a twelfth of the interval apart. A busy machine can give that only to a long one.
+    let (code, report) = look(check_for(12).arg("-p").arg(parent.path()));
     let mut shown = 0;
     for (minor, node) in &nodes {
         for truth in node.qps("qps").iter().filter(|truth| truth.transport != "ud" || *minor >= 14) {

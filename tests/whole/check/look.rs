@@ -9,8 +9,12 @@ use crate::support::{json, qpwatch};
 
 /// `qpwatch check` on the whole node, for long enough that a loaded machine still takes several samples.
 pub fn check() -> Command {
+    check_for(2)
+}
+
+pub fn check_for(seconds: u32) -> Command {
     let mut command = qpwatch();
-    command.args(["check", "-i", "2", "--sysfs", env!("CARGO_TARGET_TMPDIR")]);
+    command.args(["check", "-i", &seconds.to_string(), "--sysfs", env!("CARGO_TARGET_TMPDIR")]);
     command
 }
 
