@@ -178,9 +178,13 @@ fn slurms_files_are_followed_through_includes_and_a_line_that_slurm_cannot_use_i
     let write = |name: &str, text: &str| fs::write(dir.path().join(name), text).unwrap();
     write("slurm.conf", "# Our cluster\n\nINCLUDE more.conf\nInclude slurm.conf\n");
     write("more.conf", &format!("plugstackconfig = {}/stack.conf\r\n", dir.path().display()));
+    // A real srun follows the file that includes itself for seconds, until it runs out of descriptors.
+    write("srun", "#!/bin/sh\n");
+    fs::set_permissions(dir.path().join("srun"), Permissions::from_mode(0o755)).unwrap();
     let rollout_with = |plugstack: &str| {
         write("stack.conf", plugstack);
         let mut command = qpwatch();
+        command.env("PATH", dir.path());
         command.args(["doctor", "-p"]).arg(dir.path()).env("SLURM_CONF", dir.path().join("slurm.conf"));
         doctor(&mut command).1["rollout"].clone()
     };

@@ -184,7 +184,11 @@ fn an_interface_with_too_many_queues_is_refused_with_the_limit() {
         let target = endpoint.join(["qp_num", "bb_max", "sig_pi", "sw_pi", "qstart"][number % 5]);
         std::fs::hard_link(target, endpoint.with_file_name(format!("{:#x}", number + 1))).unwrap();
     }
-    let (code, report) = look(&mut check_of(&node));
-    let seen = process(&report, node.pid(0));
-    assert!(code == 3 && seen["reason"].as_str().is_some_and(|why| why.contains("limit of 262144")), "{seen}");
+    // On a busy machine so long a listing can outlast a check, and count as no answer until it ends.
+    let daemon = Setup::new().watch(node.parent()).start();
+    let report = wait_for("the refusal", || {
+        let report = daemon.dump();
+        report["processes"][0]["reason"].as_str()?.contains("limit of 262144").then_some(report)
+    });
+    assert_eq!(json!([report["status"], process(&report, node.pid(0))["visibility"]]), json!(["unknown", "denied"]));
 }
