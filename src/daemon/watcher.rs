@@ -119,27 +119,32 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
 async fn ranks_last(listener: tokio::net::UnixListener) {
     let mut ranks = Ranks::default();
     let mut joining = JoinSet::new();
-    let mut looks = tokio::time::interval_at(tokio::time::Instant::now() + EXIT_POLL, EXIT_POLL);
+    let mut looks = tokio::time::interval(EXIT_POLL);
+    // On a busy node the first look can come before the first rank's connection is noticed.
+    let mut earliest_end = Instant::now() + JOIN_WAIT;
     loop {
         let has_room = ranks.0.len() < MAX_RANKS && joining.len() < MAX_STREAMS;
         tokio::select! {
-            biased;
-            Some(joined) = joining.join_next() => ranks.add(joined.ok().flatten()),
-            _ = looks.tick() => {
-                ranks.forget_ended();
-                if ranks.0.is_empty() && joining.is_empty() {
-                    return;
-                }
-            }
-            Ok((stream, _)) = listener.accept(), if has_room => {
-                // Another user's connection must not keep the watcher waiting.
-                let stream = stream.into_std().ok();
-                let is_ours = |stream: &UnixStream| socket::peer(stream).is_ok_and(|peer| peer.uid == own_uid());
-                if let Some(stream) = stream.filter(is_ours) {
-                    joining.spawn(Rank::admit(stream));
-                }
-            }
+                    biased;
+                    Some(joined) = joining.join_next() => {
+        ranks.add(joined.ok().flatten());
+        earliest_end = Instant::now();
         }
+                    _ = looks.tick() => {
+                        ranks.forget_ended();
+                        if ranks.0.is_empty() && joining.is_empty() && Instant::now() >= earliest_end {
+                            return;
+                        }
+                    }
+                    Ok((stream, _)) = listener.accept(), if has_room => {
+                        // Another user's connection must not keep the watcher waiting.
+                        let stream = stream.into_std().ok();
+                        let is_ours = |stream: &UnixStream| socket::peer(stream).is_ok_and(|peer| peer.uid == own_uid());
+                        if let Some(stream) = stream.filter(is_ours) {
+                            joining.spawn(Rank::admit(stream));
+                        }
+                    }
+                }
     }
 }
 
