@@ -19,7 +19,7 @@ struct ucx {
 
 typedef void show_fn(void *object, void *text, void *pointer, uint64_t number);
 
-static atomic_bool reading, never_finish;
+static atomic_bool read_began, reading, never_finish;
 
 static void check(int holds, const char *what)
 {
@@ -48,6 +48,7 @@ static void show_slowly(void *object, void *text, void *pointer, uint64_t number
 {
     (void)object, (void)text, (void)pointer, (void)number;
     reading = 1;
+    read_began = 1;
     do
         usleep(300000);
     while (never_finish);
@@ -61,7 +62,7 @@ static void destroy_during_read(struct ucx *ucx, int copy)
         dlsym(ucx->library, "ucs_vfs_obj_add_ro_file");
     check(add_file(NULL, show_slowly, NULL, 0, "slow%d", copy) == UCS_OK, "the file was not added");
     announce();
-    while (!reading)
+    while (!atomic_exchange(&read_began, 0))
         usleep(1000);
     UCP(ucx, ucp_worker_destroy)(ucx->worker);
 }

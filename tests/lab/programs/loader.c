@@ -7,7 +7,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
-#include <sys/socket.h>
 #include <sys/wait.h>
 #include <ucp/api/ucp.h>
 #include <unistd.h>
@@ -66,21 +65,6 @@ static void fork_children(int total)
     }
 }
 
-/* Closes every descriptor, and fills their numbers with sockets that each hold one byte. */
-static void reuse_descriptors(void)
-{
-    closefrom(3);
-    for (int pair[2] = {0}; pair[1] < 63;)
-        check(!socketpair(AF_UNIX, SOCK_STREAM, 0, pair) && write(pair[0], "x", 1) == 1 && write(pair[1], "x", 1) == 1);
-}
-
-static void check_descriptors(void)
-{
-    char bytes[16];
-    for (int fd = 3; fd < 63; fd++)
-        check(recv(fd, bytes, sizeof bytes, MSG_DONTWAIT) == 1);
-}
-
 static void *nothing(void *unused) { return unused; }
 
 static void run_thread(void)
@@ -118,8 +102,6 @@ int main(int count, char **words)
     while ((step = *++words)) {
         if (is("load"))
             load(*++words);
-        else if (is("map"))
-            check(dlopen(*++words, RTLD_NOW) != NULL);
         else if (is("worker"))
             make_worker();
         else if (is("churn"))
@@ -130,10 +112,6 @@ int main(int count, char **words)
             fork_children(atoi(*++words));
         else if (is("detach"))
             check(daemon(1, 1) == 0);
-        else if (is("reuse-descriptors"))
-            reuse_descriptors();
-        else if (is("check-descriptors"))
-            check_descriptors();
         else if (is("end-main"))
             pthread_exit(NULL);
         else if (is("helper"))

@@ -22,7 +22,10 @@ impl Client {
             rustix::thread::set_thread_res_uid(None, Uid::from_raw(uid), None).unwrap();
             UnixStream::connect_addr(&address).unwrap()
         };
-        Self(std::thread::spawn(connect).join().unwrap())
+        let stream = std::thread::spawn(connect).join().unwrap();
+        // Only ends a test that has failed.
+        stream.set_read_timeout(Some(std::time::Duration::from_secs(90))).unwrap();
+        Self(stream)
     }
 
     pub fn owner(pid: u32) -> Self {

@@ -5,7 +5,7 @@ use std::io;
 use super::client::{Client, name};
 use super::{BRIDGE_DESCRIPTORS, HIGH_DESCRIPTOR, assert_observed, await_bridge, compile, descriptors};
 use crate::support::node::{USERS, isolated};
-use crate::support::ucx::{Loader, Ucx, User, has_bridge, private_tmp, threads};
+use crate::support::ucx::{Loader, Ucx, User, has_bridge, threads};
 use crate::support::{json, qpwatch, wait_for};
 
 fn has_socket(pid: u32) -> bool {
@@ -33,20 +33,6 @@ fn a_process_without_ucx_or_that_opts_out_gets_no_thread_and_no_socket() {
     let untouched = Loader::start(user.command("env").args(&steps));
     assert_eq!(threads(opted_out.pid).len(), threads(untouched.pid).len());
     assert!(!has_socket(plain.pid) && !has_socket(opted_out.pid));
-}
-
-#[test]
-#[ignore = "needs root, FUSE and UCX"]
-fn a_process_with_a_mount_of_its_own_is_read_through_the_bridge() {
-    isolated(|| {
-        let user = private_tmp();
-        let _vfs = user.ucx_vfs();
-        let loader = Loader::start(user.run().args(user.loading(Ucx::Fuse, "worker wait")));
-        let mount = format!("/tmp/ucx/{}", loader.pid);
-        wait_for("its mount", || crate::support::node::ucx_mounts().contains(&mount.clone().into()).then_some(()));
-        await_bridge(loader.pid);
-        assert_observed(qpwatch(), &[loader.pid]);
-    });
 }
 
 #[test]

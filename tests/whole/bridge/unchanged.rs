@@ -92,9 +92,13 @@ fn comparable(output: &str) -> Vec<&str> {
 fn signals_masks_limits_descriptors_and_the_environment_pass_through_run() {
     let home = Home::new();
     home.build("state", &[]);
+    // The watcher is to find no process or port, as it would print their events.
+    let empty = scratch();
+    let config = format!("watch.paths = [{0:?}]\ndaemon.sysfs = {0:?}\n", empty.path());
+    std::fs::write(home.dir.path().join("empty.toml"), config).unwrap();
     for line in ["RUN ./state print", "./state unusual env Z=1 A=2 RUN ./state thread print"] {
         assert_eq!(home.compare(line), 0);
-        assert_eq!(home.compare_with(&["--watch", "seen"], line, FINISHED), 0);
+        assert_eq!(home.compare_with(&["--watch", "seen", "--config", "empty.toml"], line, FINISHED), 0);
     }
     home.compare_with(&[], "RUN sh -c 'kill -TERM $$'", None);
     home.compare_with(&[], "RUN echo -- --watch '' -h", Some(0));

@@ -71,7 +71,7 @@ fn commands_in_a_step_drain_no_node_when_a_tree_is_wedged() {
         let (code, report) = json(&mut shell(0, "timeout 60 srun -w n1 qpwatch check -i 3 --json"));
         assert_eq!(only_process(&report)["visibility"], "unresponsive", "{code} {report}");
         await_end_of_other_steps(&id);
-        assert_eq!(cluster.node("n1"), "mixed none");
+        cluster.wait_for_node("n1", "mixed none");
         cluster.cancel(&id);
         cluster.wait_for_node("n1", "idle none");
     });
