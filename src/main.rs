@@ -1,12 +1,15 @@
 //! qpwatch: a watchdog for stuck RDMA queue pairs. `docs/structure.md` is the map.
 
+mod batch_system;
 mod bridge;
 mod cli;
 mod config;
 mod daemon;
 mod doctor;
 mod fabric;
+mod gather;
 mod hook;
+mod hook_phase;
 mod job;
 mod metrics;
 mod node;
@@ -15,6 +18,7 @@ mod probe;
 mod reader;
 mod recording;
 mod report;
+mod summary_store;
 mod sys;
 mod top;
 mod units;

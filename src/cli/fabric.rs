@@ -35,7 +35,12 @@ enum Check {
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     match &args.check {
         Check::Errors(options) => {
-            let report = errors::check(options);
+            let mut report = errors::check(options);
+            // Also after a failure, or the last good file would go on saying that all is well.
+            if let Some(path) = &options.textfile {
+                let page = crate::metrics::fabric::text(&report);
+                report.verdict.attempt(crate::sys::file::replace(path, page.as_bytes(), 0o644));
+            }
             show(&report, &report.verdict, args.json, || report.print())
         }
         Check::Routing(options) => {

@@ -5,11 +5,9 @@ use std::process::ExitCode;
 
 use anyhow::ensure;
 
-use crate::config::Config;
-use crate::job::gather::Query;
-use crate::job::launch::Launcher;
-use crate::job::scheduler::hostlist;
-use crate::job::{print, verdict};
+use crate::config::{Config, Launcher};
+use crate::gather::Query;
+use crate::job::{self, hostlist, print};
 use crate::node::discovery::surrounding_job;
 use crate::sys::words::JobId;
 use crate::units::Span;
@@ -91,7 +89,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     let evidence = if args.from.is_empty() { query.gather()? } else { query.saved(&args.from)? };
-    let verdict = verdict::merge(evidence, &query.config.watch)?;
+    let verdict = job::merge(evidence, &query.config.verdict_settings())?;
     if args.json {
         super::print_json(&verdict)?;
     } else {

@@ -1,5 +1,8 @@
 //! The configuration: one TOML file and its drop-in fragments.
 
+mod action;
+mod hook;
+mod job;
 mod layer;
 mod places;
 mod ranges;
@@ -9,8 +12,11 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use serde::Deserialize;
 
+pub use self::action::Action;
+pub use self::job::Launcher;
 pub use self::places::{NODE_STATE_DIR, fragment_dir, private_dir};
 pub use self::ranges::{interval, positive};
+use crate::batch_system::Scheduler;
 use crate::sys::tools::Tools;
 use crate::sys::user::own_uid;
 
@@ -21,9 +27,9 @@ pub struct Config {
     pub watch: crate::watch::Settings,
     pub ports: crate::watch::ports::Settings,
     pub metrics: crate::metrics::Settings,
-    pub hook: crate::hook::Settings,
-    pub job: crate::job::Settings,
-    pub action: Vec<crate::daemon::actions::Action>,
+    pub hook: hook::Settings,
+    pub job: job::Settings,
+    pub action: Vec<Action>,
     pub probe: Vec<crate::probe::Probe>,
 }
 
@@ -101,6 +107,16 @@ impl Config {
 
     pub fn tools(&self) -> Tools {
         Tools::new(self.hook.path.clone(), self.hook.slurm_conf.clone())
+    }
+
+    /// The configured scheduler, or else the one that is set up on this machine.
+    pub fn scheduler(&self) -> Scheduler {
+        self.job.scheduler.unwrap_or_else(|| Scheduler::detect(&self.tools()))
+    }
+
+    /// What bears on the verdict on a whole job.
+    pub fn verdict_settings(&self) -> crate::job::Settings {
+        crate::job::Settings { quiet_after: self.watch.quiet_after, accept: self.watch.accept.clone() }
     }
 
     pub fn host(&self) -> String {

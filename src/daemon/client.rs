@@ -10,8 +10,8 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockop
 use serde::de::DeserializeOwned;
 
 use super::socket::END_OF_EVENTS;
+use crate::batch_system::Scheduler;
 use crate::config::{Config, private_dir};
-use crate::job::scheduler::Scheduler;
 use crate::node::proc::{self, Stat};
 use crate::units::Pid;
 
@@ -128,7 +128,7 @@ fn is_login_node() -> bool {
     let runs_jobs =
         || proc::numbered("/proc".into(), usize::MAX).is_ok_and(|pids| pids.into_iter().any(is_node_daemon));
     // Slurm sets this in jobs and hooks, where /proc may hide its daemon.
-    std::env::var_os("SLURMD_NODENAME").is_none() && Scheduler::of(&Config::site()) != Scheduler::None && !runs_jobs()
+    std::env::var_os("SLURMD_NODENAME").is_none() && Config::site().scheduler() != Scheduler::None && !runs_jobs()
 }
 
 /// Unlike `UnixStream::connect`, gives up on a stopped daemon whose queue of callers is full.

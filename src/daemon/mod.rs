@@ -1,10 +1,11 @@
 //! The agent: one task for each concern, joined by the hub.
 
-pub mod actions;
+mod actions;
 pub mod client;
 mod history;
-pub mod hub;
+mod hub;
 pub mod journal;
+mod metrics;
 pub mod reload;
 mod socket;
 pub mod stalls;
@@ -21,10 +22,10 @@ use tokio::task::spawn_local;
 use self::history::History;
 use self::hub::Hub;
 use self::journal::{Destination, Journal};
+use self::metrics::Metrics;
 use self::summaries::Summaries;
 use self::systemd::Manager;
 use crate::config::Config;
-use crate::metrics::Metrics;
 use crate::pipeline::Pipeline;
 
 /// How long a stop waits for a disk, and then for the journal.

@@ -14,9 +14,9 @@ use tokio::task::{spawn_blocking, spawn_local};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::hub::Hub;
-use crate::job::store::Store;
 use crate::job::summary::{Remembered, Stall, Summary};
 use crate::report::{Event, EventKind, Scope, Visibility, Workload};
+use crate::summary_store::Store;
 use crate::sys::dir::make_dir;
 use crate::units::Time;
 

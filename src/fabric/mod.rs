@@ -1,7 +1,7 @@
 //! The fabric around the node: port errors, silent nodes, routing.
 
 pub mod errors;
-mod ids;
+pub mod ids;
 mod input;
 mod names;
 #[cfg(test)]

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 
 use super::drain::{self, Health, Node, Step};
-use crate::job::scheduler::Scheduler;
+use crate::batch_system::Scheduler;
 use crate::sys::tools::Tools;
 
 const PATIENCE: Duration = Duration::from_millis(2500);

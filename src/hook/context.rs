@@ -3,7 +3,7 @@
 use anyhow::Context;
 use nix::unistd::{Gid, Group, Uid, User};
 
-use crate::job::scheduler::Scheduler;
+use crate::batch_system::Scheduler;
 use crate::report::Workload;
 use crate::sys::user::own_uid;
 use crate::sys::words::JobId;

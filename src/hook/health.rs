@@ -4,8 +4,8 @@ use super::drain::{Fault, Health, Step};
 use super::guard::{self, Ending, Word};
 use super::ledger::{Ledger, Snapshot};
 use super::{Call, HoldFile, Phase, batch, context, hold, ports};
+use crate::batch_system::Scheduler;
 use crate::config::Config;
-use crate::job::scheduler::Scheduler;
 use crate::node::ports::Setup;
 use crate::sys::block_on;
 use crate::watch::readings::PortReading;
@@ -116,7 +116,7 @@ impl Call {
             return Ending::default();
         }
         let scheduler = match context::caller(&self.arguments).0 {
-            Scheduler::None => Scheduler::of(&self.config),
+            Scheduler::None => self.config.scheduler(),
             caller => caller,
         };
         // The job would start here all the same, unless its prolog fails.

@@ -8,8 +8,8 @@ use serde_json::json;
 use super::context::Job;
 use super::ledger::Snapshot;
 use super::{Call, ports};
-use crate::job::store::Store;
 use crate::job::summary::Summary;
+use crate::summary_store::Store;
 
 /// Summaries that a node keeps when the site has named no directory for them.
 const MOST_SUMMARIES: usize = 10_000;

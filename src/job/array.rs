@@ -3,29 +3,14 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use schemars::JsonSchema;
-use serde::Serialize;
-
 use super::evidence::Evidence;
 use super::node_report::NodeReport;
 use super::select::Selection;
-use super::suspects::{self, Suspect};
-use super::verdict::{self, MOST_STALLS, Verdict};
+use super::settings::Settings;
+use super::suspects::Suspect;
+use super::verdict::{MOST_STALLS, Task, Verdict};
+use super::{groups, judge};
 use crate::report::{SCHEMA, Status};
-use crate::watch::Settings;
-
-/// One task of an array.
-#[derive(Debug, Serialize, JsonSchema)]
-pub struct Task {
-    pub job: Option<String>,
-    pub job_alias: Option<String>,
-    pub status: Status,
-    pub complete: bool,
-    pub hung: bool,
-    pub ended: bool,
-    /// The task and its verdict in words.
-    pub text: String,
-}
 
 pub fn judge(evidence: &Evidence, tasks: &[Selection], settings: &Settings) -> Verdict {
     let index = Index::new(&evidence.reports);
@@ -33,7 +18,7 @@ pub fn judge(evidence: &Evidence, tasks: &[Selection], settings: &Settings) -> V
     let judge_task = |task: &Selection| {
         let is_asked = |host: &&String| given.is_empty() || given.contains(host);
         let hosts: Vec<_> = task.hosts.iter().filter(is_asked).cloned().collect();
-        verdict::judge(evidence, task, &index.reports_of(task, &hosts), &hosts, settings)
+        judge::judge(evidence, task, &index.reports_of(task, &hosts), &hosts, settings)
     };
     let mut verdicts: Vec<_> = tasks.iter().map(judge_task).collect();
     verdicts.sort_by_key(|task| (Reverse(task.status), !task.hung, task.since));
@@ -81,7 +66,7 @@ fn add_task(whole: &mut Verdict, task: Verdict) {
     whole.ranks += task.ranks;
     whole.stuck += task.stuck;
     whole.silent.extend(task.silent);
-    suspects::add_groups(&mut whole.groups, task.groups);
+    groups::add(&mut whole.groups, task.groups);
 
     let name = task.name.unwrap_or_default();
     let of_task = Some(name.clone());

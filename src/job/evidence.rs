@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use super::hostlist::short_name;
 use super::node_report::NodeReport;
-use super::scheduler::Record;
-use super::scheduler::hostlist::short_name;
+use super::record::Record;
 
 #[derive(Debug, Default)]
 pub struct Evidence {

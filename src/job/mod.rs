@@ -1,18 +1,18 @@
-//! Many nodes' reports into one verdict.
+//! The rule that says whether a job hangs: its nodes' reports go in, and one verdict comes out.
+//! Nothing here does I/O or reads a clock.
 
-pub mod answer;
 mod array;
 pub mod evidence;
-mod frames;
-pub mod gather;
-pub mod launch;
-mod node_report;
+mod groups;
+pub mod hostlist;
+mod judge;
+mod merge;
+pub mod node_report;
 mod part;
 pub mod print;
-mod saved;
-pub mod scheduler;
+pub mod record;
 mod select;
-pub mod store;
+mod settings;
 pub mod summary;
 mod suspects;
 pub mod verdict;
@@ -20,13 +20,5 @@ pub mod verdict;
 #[cfg(test)]
 mod tests;
 
-/// The `[job]` section of the configuration.
-#[derive(Clone, Debug, Default, serde::Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Settings {
-    /// Detected when not given.
-    pub scheduler: Option<scheduler::Scheduler>,
-    pub launcher: Option<launch::Launcher>,
-    /// Where qpwatch is on the compute nodes, if not where it is here.
-    pub program: Option<String>,
-}
+pub use self::merge::merge;
+pub use self::settings::Settings;

@@ -6,11 +6,11 @@ use jiff::Timestamp;
 
 use super::node_report::NodeReport;
 use super::select::Selection;
+use super::settings::Settings;
 use super::summary::{Stall, before};
 use crate::report::{
     Activity, EventKind, Finding, Job, JobState, Port, Process, QpState, Status, Visibility, Workload,
 };
-use crate::watch::Settings;
 
 pub struct Part<'a> {
     pub report: &'a NodeReport,

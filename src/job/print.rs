@@ -2,52 +2,14 @@
 
 use std::fmt::Write;
 
-use super::array::Task;
-use super::suspects::Group;
-use super::verdict::{HostStall, Verdict};
+use super::groups;
+use super::verdict::{HostStall, Task, Verdict};
 use crate::report::text::{self, count, or_dash};
-use crate::report::{Activity, JobState, Port, Status};
+use crate::report::{JobState, Status};
 use crate::units::Span;
 
 /// Rows in each list.
 const ROWS: usize = 5;
-
-pub fn verb(activity: Activity, ranks: u64) -> &'static str {
-    let (one, many) = match activity {
-        Activity::Polling => ("polls", "poll"),
-        Activity::Computing => ("computes", "compute"),
-        Activity::Gpu => ("is on the GPU", "are on the GPU"),
-        Activity::Io => ("does file I/O", "do file I/O"),
-        Activity::Blocked => ("is blocked in the kernel", "are blocked in the kernel"),
-        Activity::Sleeping => ("sleeps", "sleep"),
-        Activity::Stopped => ("is stopped", "are stopped"),
-        Activity::Unknown => ("could not be sampled", "could not be sampled"),
-    };
-    if ranks == 1 { one } else { many }
-}
-
-/// "510 poll".
-pub fn doing(activity: Activity, ranks: u64) -> String {
-    format!("{ranks} {}", verb(activity, ranks))
-}
-
-/// "510 poll in libucp, 1 sleeps, 1 is stopped".
-pub fn groups(groups: &[Group]) -> String {
-    let group = |group: &Group| {
-        let library = group.library.as_ref().map_or(String::new(), |library| format!(" in {library:.40}"));
-        doing(group.activity, group.ranks) + &library
-    };
-    let rest: u64 = groups.iter().skip(ROWS).map(|group| group.ranks).sum();
-    let rest = (rest > 0).then(|| format!("{rest} more"));
-    groups.iter().take(ROWS).map(group).chain(rest).collect::<Vec<_>>().join(", ")
-}
-
-/// The counters of a port that grew, if any did.
-pub fn growth(port: &Port) -> Option<String> {
-    let grown = port.growth.iter().filter(|(_, growth)| **growth > 0);
-    let grown: Vec<_> = grown.map(|(counter, growth)| format!("{counter} +{growth}")).collect();
-    (!grown.is_empty()).then(|| format!("port {}:{} {}", port.device, port.port, grown.join(", ")))
-}
 
 /// The job and what is the matter with it, such as "job 7 hangs since ...".
 pub fn finding(verdict: &Verdict) -> String {
@@ -113,7 +75,7 @@ pub fn verdict(verdict: &Verdict) -> String {
     if verdict.nodes > 0 && verdict.reason.is_none() {
         let watched = verdict.watched.map(|share| format!(", watched for at least {:.0}% of its time", share * 100.0));
         let when = if verdict.ended { "; at the end " } else { ": " };
-        let doing = (!verdict.groups.is_empty()).then(|| format!("{when}{}", groups(&verdict.groups)));
+        let doing = (!verdict.groups.is_empty()).then(|| format!("{when}{}", groups::describe(&verdict.groups)));
         let (ranks, nodes) = (count(verdict.ranks, "rank"), count(verdict.nodes, "node"));
         let line = format!("{ranks} on {nodes}{}{}", watched.unwrap_or_default(), doing.unwrap_or_default());
         let _ = writeln!(out, "{}", text::plain(&line));

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::bail;
 
 use super::evidence::Evidence;
-use super::scheduler::{Record, Stage};
+use super::record::{Record, Stage};
 use crate::report::Workload;
 use crate::report::workload::whole_array;
 

@@ -7,6 +7,7 @@ use jiff::{SignedDuration, Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::groups;
 use crate::report::{
     Activity, Cause, Event, EventKind, Job, JobState, Port, Process, SCHEMA, Visibility, Workload, text,
 };
@@ -87,6 +88,16 @@ pub struct Remembered {
     pub summaries: Vec<Summary>,
 }
 
+impl History {
+    /// The share of the job's time for which the node watched it, to two decimals.
+    /// `now` stands in for an end that no epilog has set.
+    pub fn watched_share(&self, now: Timestamp) -> f64 {
+        let length_s = self.ended.unwrap_or(now).duration_since(self.started).as_secs_f64();
+        let share = (self.watched_s / length_s.max(0.1)).clamp(0.0, 1.0);
+        (share * 100.0).round() / 100.0
+    }
+}
+
 impl Stall {
     pub fn recovered(&self) -> bool {
         matches!(self.outcome, Some(EventKind::Recovered | EventKind::Responsive | EventKind::Resumed))
@@ -101,6 +112,13 @@ impl Stall {
 fn is_healthy(rank: &Process) -> bool {
     let healthy = rank.counts.idle + rank.counts.active;
     rank.visibility == Visibility::Observed && healthy > 0 && healthy == rank.counts.total()
+}
+
+/// The counters of a port that grew, if any did.
+pub fn port_growth(port: &Port) -> Option<String> {
+    let grown = port.growth.iter().filter(|(_, growth)| **growth > 0);
+    let grown: Vec<_> = grown.map(|(counter, growth)| format!("{counter} +{growth}")).collect();
+    (!grown.is_empty()).then(|| format!("port {}:{} {}", port.device, port.port, grown.join(", ")))
 }
 
 fn tenths(seconds: f64) -> f64 {
@@ -257,12 +275,11 @@ impl Summary {
             let cause = stall.cause.map_or(String::new(), |cause| format!(" (cause {cause})"));
             add(format!("{}{qp}{rank} for {} from {:.0}{cause}", stall.kind, Span::of(stall.stalled_s), stall.since));
         }
-        let groups =
-            super::suspects::groups(self.processes.iter().map(|rank| (rank.activity, rank.library.as_deref())));
+        let groups = groups::count(self.processes.iter().map(|rank| (rank.activity, rank.library.as_deref())));
         if !groups.is_empty() {
-            add(format!("at the end {}", super::print::groups(&groups)));
+            add(format!("at the end {}", groups::describe(&groups)));
         }
-        self.ports.iter().filter_map(super::print::growth).for_each(&mut add);
+        self.ports.iter().filter_map(port_growth).for_each(&mut add);
         self.summary.gap.iter().cloned().for_each(add);
         line
     }

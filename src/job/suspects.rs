@@ -1,12 +1,12 @@
 //! Tells the likely culprits from the victims. A stall alone says nothing against its node.
 
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::evidence::Excuse;
+use super::groups::{self, Group};
 use super::part::Part;
 use crate::report::port::PortFault;
 use crate::report::{Activity, Cause, Visibility};
@@ -24,14 +24,6 @@ pub struct Suspect {
     pub task: Option<String>,
 }
 
-/// The ranks that do one thing in one library.
-#[derive(Debug, Serialize, JsonSchema)]
-pub struct Group {
-    pub activity: Activity,
-    pub library: Option<String>,
-    pub ranks: u64,
-}
-
 /// Likeliest first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Weight {
@@ -44,33 +36,6 @@ enum Weight {
     NotPolling,
     Absent,
     Polling,
-}
-
-/// Largest first. A rank that nobody had reason to look at is in no group.
-pub fn groups<'a>(ranks: impl Iterator<Item = (Option<Activity>, Option<&'a str>)>) -> Vec<Group> {
-    let mut counts = BTreeMap::new();
-    for (activity, library) in ranks.filter_map(|(activity, library)| Some((activity?, library))) {
-        *counts.entry((activity, library)).or_insert(0) += 1;
-    }
-    let group = |((activity, library), ranks): ((_, Option<&str>), _)| Group {
-        activity,
-        library: library.map(Into::into),
-        ranks,
-    };
-    let mut groups: Vec<_> = counts.into_iter().map(group).collect();
-    groups.sort_by_key(|group| Reverse(group.ranks));
-    groups
-}
-
-/// Adds the ranks of other groups, and keeps the largest first.
-pub fn add_groups(groups: &mut Vec<Group>, others: Vec<Group>) {
-    for other in others {
-        match groups.iter_mut().find(|group| group.activity == other.activity && group.library == other.library) {
-            Some(group) => group.ranks += other.ranks,
-            None => groups.push(other),
-        }
-    }
-    groups.sort_by_key(|group| Reverse(group.ranks));
 }
 
 /// What is known of the whole job.
@@ -93,8 +58,7 @@ impl Scene<'_> {
         let crowd =
             [Sleeping, Gpu, Polling].into_iter().max_by_key(|activity| self.count(*activity)).unwrap_or(Polling);
         let waiting = self.count(crowd);
-        let others =
-            if waiting == 0 { String::new() } else { format!(" while {}", super::print::doing(crowd, waiting)) };
+        let others = if waiting == 0 { String::new() } else { format!(" while {}", groups::doing(crowd, waiting)) };
         let odd = |activity| match activity {
             Stopped if !self.suspended => Some(Weight::Stopped),
             Blocked if self.held_up => Some(Weight::Blocked),
@@ -125,7 +89,7 @@ pub fn find(parts: &[Part], silent: &[(String, Excuse)], scene: &Scene) -> Vec<S
             let (weight, reason) = match rank.activity.and_then(|activity| Some((activity, oddities.get(&activity)?))) {
                 Some((activity, (weight, others))) => {
                     let library = rank.library.as_ref().map_or(String::new(), |library| format!(" in {library}"));
-                    (*weight, format!("{}{library}{others}", super::print::verb(activity, 1)))
+                    (*weight, format!("{}{library}{others}", groups::verb(activity, 1)))
                 }
                 None if rank.visibility == Visibility::Unresponsive && !scene.suspended => {
                     (Weight::Unresponsive, "does not answer".into())

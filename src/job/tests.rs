@@ -3,9 +3,14 @@
 use serde_json::{Value, json};
 
 use super::evidence::Evidence;
-use super::verdict::{Verdict, merge};
-use super::{print, saved};
+use super::verdict::Verdict;
+use super::{Settings, merge, print};
 use crate::report::Status;
+use crate::units::Span;
+
+fn settings() -> Settings {
+    Settings { quiet_after: Span::secs(300), accept: Vec::new() }
+}
 
 /// A node of job 9912 with one rank for each activity, numbered from ten times the node's number.
 fn node(number: u32, state: &str, quiet_s: f64, activities: &[&str]) -> Value {
@@ -31,17 +36,17 @@ fn stuck(mut node: Value, stalled_s: f64, cause: &str) -> Value {
 }
 
 fn try_merge(nodes: &[Value], hosts: &str, uid: Option<u32>) -> anyhow::Result<Verdict> {
-    let hosts = super::scheduler::hostlist::expand(hosts)?;
-    merge(Evidence { hosts, uid, ..evidence(nodes) }, &Default::default())
+    let hosts = super::hostlist::expand(hosts)?;
+    merge(Evidence { hosts, uid, ..evidence(nodes) }, &settings())
 }
 
 fn evidence(nodes: &[Value]) -> Evidence {
-    let saved = saved::scan(&nodes.iter().map(Value::to_string).collect::<String>());
-    Evidence { reports: saved.reports, gaps: saved.gaps, is_saved: true, ..Evidence::default() }
+    let reports = nodes.iter().map(|node| serde_json::from_value(node.clone()).unwrap()).collect();
+    Evidence { reports, is_saved: true, ..Evidence::default() }
 }
 
 fn verdict_on(id: &str, nodes: &[Value]) -> Verdict {
-    merge(Evidence { id: Some(id.into()), ..evidence(nodes) }, &Default::default()).unwrap()
+    merge(Evidence { id: Some(id.into()), ..evidence(nodes) }, &settings()).unwrap()
 }
 
 /// The node with other fields in place of its job's id.

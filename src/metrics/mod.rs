@@ -1,32 +1,22 @@
-//! Prometheus metrics, served over HTTP and written for node_exporter's textfile collector.
+//! Reports as Prometheus metrics: the node's, which the daemon serves, and the fabric's.
 
-mod cost;
+pub mod cost;
+pub mod fabric;
 mod jobs;
-mod listener;
-pub mod page;
-mod series;
-mod sight;
-mod textfile;
+mod page;
+pub mod series;
+pub mod sight;
 
-use std::cell::RefCell;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
-use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::ensure;
-use tokio::sync::broadcast::{self, error::RecvError};
-use tokio::sync::oneshot;
-use tokio::task::{JoinHandle, spawn_local};
+use anyhow::{Context, ensure};
 
-use self::cost::Meter;
-use self::series::EventCounts;
-use self::sight::Sight;
-use crate::daemon::hub::Hub;
-use crate::report::{Event, Scope};
 use crate::units::Span;
 
 /// However often it is asked for, a page is made no more often than this.
-const FRESH: Duration = Duration::from_secs(1);
+pub const FRESH: Duration = Duration::from_secs(1);
 
 /// The `[metrics]` section of the configuration.
 #[derive(Clone, Debug, PartialEq, serde::Deserialize)]
@@ -48,7 +38,7 @@ impl Default for Settings {
 impl Settings {
     /// Refuses values that cannot work, and touches neither the network nor the disk.
     pub fn validate(&self) -> anyhow::Result<()> {
-        self.listen.as_deref().map(listener::address).transpose()?;
+        self.listen.as_deref().map(address).transpose()?;
         if let Some(file) = &self.textfile {
             ensure!(
                 file.extension().is_some_and(|extension| extension == "prom"),
@@ -61,74 +51,35 @@ impl Settings {
     }
 }
 
-/// Where both outputs get their page.
-struct Source {
-    hub: Rc<Hub>,
-    event_counts: RefCell<EventCounts>,
-    sight: RefCell<Sight>,
-    meter: RefCell<Meter>,
-    latest: RefCell<Option<(Instant, String)>>,
-}
-
-impl Source {
-    fn settings(&self) -> Settings {
-        self.hub.config.borrow().metrics.clone()
+/// Takes no host name, since looking one up could block the daemon.
+pub fn address(text: &str) -> anyhow::Result<SocketAddr> {
+    let on = |host: Ipv4Addr, port: &str| Some(SocketAddr::from((host, port.parse().ok()?)));
+    match text.trim().to_lowercase().rsplit_once(':') {
+        Some(("", port)) => on(Ipv4Addr::UNSPECIFIED, port),
+        Some(("localhost", port)) => on(Ipv4Addr::LOCALHOST, port),
+        _ => text.trim().parse().ok(),
     }
-
-    fn page(&self) -> String {
-        if let Some((made, page)) = &*self.latest.borrow()
-            && made.elapsed() < FRESH
-        {
-            return page.clone();
-        }
-        let report = self.hub.overview(&Scope::default());
-        let cost = self.meter.borrow_mut().read(&self.hub.reader_pids.borrow());
-        let out_of_sight = self.sight.borrow_mut().lost(&report);
-        let page = series::render(&report, &out_of_sight, &self.event_counts.borrow(), cost, self.settings().max_jobs);
-        self.latest.replace(Some((Instant::now(), page.clone())));
-        page
-    }
-}
-
-/// The tasks that serve metrics.
-pub struct Metrics {
-    stop: oneshot::Sender<()>,
-    textfile: JoinHandle<()>,
-}
-
-impl Metrics {
-    /// With both outputs off, the tasks wake only for an event or a reload, which may turn them on.
-    pub fn start(hub: Rc<Hub>) -> anyhow::Result<Self> {
-        let events = hub.events.subscribe();
-        let (event_counts, sight, meter, latest) = Default::default();
-        let source = Rc::new(Source { hub, event_counts, sight, meter, latest });
-        source.settings().validate()?;
-        let (stop, stopped) = oneshot::channel();
-        spawn_local(listener::serve(source.clone()));
-        spawn_local(count(source.clone(), events));
-        Ok(Self { stop, textfile: spawn_local(textfile::write(source, stopped)) })
-    }
-
-    /// Removes the textfile.
-    pub async fn stop(self) {
-        let _ = self.stop.send(());
-        let _ = self.textfile.await;
-    }
-}
-
-async fn count(source: Rc<Source>, mut events: broadcast::Receiver<Rc<[Event]>>) {
-    loop {
-        match events.recv().await {
-            Ok(batch) => batch.iter().for_each(|event| source.event_counts.borrow_mut().count(event)),
-            Err(RecvError::Lagged(_)) => {}
-            Err(RecvError::Closed) => return,
-        }
-    }
+    .with_context(|| format!("cannot serve metrics on {text:?}: write an IP address and a port, as in 127.0.0.1:9758"))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn addresses_are_read_as_people_write_them() {
+        for (text, meant) in [
+            (":9758", "0.0.0.0:9758"),
+            (" LocalHost:9758", "127.0.0.1:9758"),
+            ("127.0.0.2:80", "127.0.0.2:80"),
+            ("[::1]:9758", "[::1]:9758"),
+        ] {
+            assert_eq!(address(text).unwrap().to_string(), meant);
+        }
+        for text in ["", "9758", "127.0.0.1", "n017:9758", ":65536", "http://127.0.0.1:9758"] {
+            assert!(address(text).unwrap_err().to_string().contains("an IP address and a port"), "{text}");
+        }
+    }
 
     #[test]
     fn settings_that_cannot_work_are_refused_by_name() {

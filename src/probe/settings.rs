@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::checks::{Pair, Program};
 use super::fca;
-use crate::hook::Phase;
+use crate::hook_phase::Phase;
 use crate::sys::words::{CommandLine, Label};
 use crate::units::Span;
 

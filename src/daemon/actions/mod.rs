@@ -2,7 +2,6 @@
 
 mod plan;
 mod run;
-mod settings;
 
 use std::rc::Rc;
 
@@ -11,7 +10,6 @@ use tokio::task::spawn_local;
 
 use self::plan::{Plan, Step};
 use self::run::Runner;
-pub use self::settings::Action;
 use super::hub::Hub;
 use crate::report::Scope;
 

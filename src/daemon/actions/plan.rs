@@ -4,7 +4,7 @@ use std::cell::LazyCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use super::Action;
+use crate::config::Action;
 use crate::report::port::PortFault;
 use crate::report::{Event, EventKind, JobState, Report, Visibility};
 use crate::units::{Span, Time};

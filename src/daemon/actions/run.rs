@@ -12,13 +12,13 @@ use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
-use super::Action;
-use crate::config::Config;
+use crate::batch_system::{Scheduler, owner_uid};
+use crate::config::{Action, Config};
 use crate::daemon::hub::Hub;
-use crate::job::scheduler::hostlist::short_name;
-use crate::job::scheduler::{Record, Scheduler, Stage};
-use crate::job::store::Store;
+use crate::job::hostlist::short_name;
+use crate::job::record::{Record, Stage};
 use crate::report::{Event, EventKind, Workload, text};
+use crate::summary_store::Store;
 use crate::sys::dir::{make_dir, prune};
 use crate::sys::tools::Tools;
 use crate::sys::words::JobId;
@@ -82,7 +82,7 @@ fn attempt(config: &Config, action: &Action, mut event: Event) -> anyhow::Result
 
 /// The scheduler's record of the event's job, if it bears the event out. `None` where there is no job or no scheduler.
 fn confirm(config: &Config, tools: &Tools, event: &Event) -> anyhow::Result<Option<Record>> {
-    let scheduler = Scheduler::of(config);
+    let scheduler = config.scheduler();
     let Some(Workload { job: Some(job), uid, .. }) = event.owner.clone().filter(|_| scheduler != Scheduler::None)
     else {
         return Ok(None);
@@ -94,7 +94,7 @@ fn confirm(config: &Config, tools: &Tools, event: &Event) -> anyhow::Result<Opti
     };
     let records = block_on(scheduler.look_up(tools, &id, SCHEDULERS_TIME))?;
     let record = records.into_iter().find(is_meant).context("the scheduler knows no such job")?;
-    let owner = record.uid()?;
+    let owner = owner_uid(&record)?;
     ensure!(owner == uid, "uid {uid} claims a job that belongs to uid {owner}");
     ensure!(record.stage != Stage::Pending, "the job is not running");
     // A rank that an earlier run has left behind must not bring a requeue on the run that has replaced it.

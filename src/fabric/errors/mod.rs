@@ -1,15 +1,14 @@
 //! Port errors and silent nodes across the fabric, from a run of ibqueryerrors.
 
 mod baseline;
-mod counters;
+pub mod counters;
 mod judge;
 mod links;
 mod live;
 mod locate;
-mod metrics;
 mod print;
 mod reboots;
-mod report;
+pub mod report;
 pub(super) mod scan;
 mod slow;
 mod syntax;
@@ -55,7 +54,7 @@ pub struct Options {
     node_name_map: Option<PathBuf>,
     /// Also write metrics to this file, for node_exporter's textfile collector
     #[arg(long, value_name = "FILE")]
-    textfile: Option<PathBuf>,
+    pub textfile: Option<PathBuf>,
     /// Stop the scan after this long, and report what it gave
     #[arg(long, value_name = "SECS", default_value = "300")]
     timeout: Span,
@@ -74,11 +73,6 @@ pub fn check(options: &Options) -> Report {
     let mut report = Report::default();
     let outcome = fill(&mut report, options);
     report.verdict.attempt(outcome);
-    // Also after a failure, or the last good file would go on saying that all is well.
-    if let Some(path) = &options.textfile {
-        let written = crate::sys::file::replace(path, metrics::text(&report).as_bytes(), 0o644);
-        report.verdict.attempt(written);
-    }
     report
 }
 

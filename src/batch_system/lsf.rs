@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use anyhow::bail;
 
-use super::{Allocation, Record, Stage, hostlist};
+use crate::job::hostlist;
+use crate::job::record::{Allocation, Record, Stage};
 use crate::sys::tools::Tools;
 
 const FIELDS: &str = "user:64 stat:16 exec_host jobindex delimiter='|'";
@@ -40,9 +41,10 @@ fn record(asked: &str, line: &str) -> anyhow::Result<Record> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::batch_system::gist;
 
     fn gists(id: &str, text: &str) -> Vec<String> {
-        records(id, text).unwrap().iter().map(Record::gist).collect()
+        records(id, text).unwrap().iter().map(gist).collect()
     }
 
     #[test]

@@ -1,9 +1,9 @@
-//! The report as Prometheus text, for node_exporter's textfile collector.
+//! The report on the fabric's port errors as Prometheus text, for node_exporter's textfile collector.
 
-use super::counters::Kind;
-use super::report::Report;
+use super::page::{Labels, Page, label_value, with};
+use crate::fabric::errors::counters::Kind;
+use crate::fabric::errors::report::{Counter, Report};
 use crate::fabric::ids::{End, PortNum};
-use crate::metrics::page::{Labels, Page, label_value, with};
 use crate::report::Status;
 
 fn at(end: &End) -> Labels {
@@ -15,9 +15,11 @@ pub fn text(report: &Report) -> String {
     let statuses = <Status as strum::IntoEnumIterator>::iter();
     let statuses = statuses.map(|status| (with(&[], "status", status), f64::from(status == report.verdict.status)));
     page.gauges("fabric_status", "1 for the status of the last scan", statuses);
-    let errors =
-        report.counters.iter().filter(|counter| counter.kind != Kind::Traffic && counter.end.port != PortNum::ALL);
-    let errors = errors.map(|it| (with(&with(&at(&it.end), "counter", &it.counter), "kind", it.kind), it.value as f64));
+    let is_port_error = |counter: &&Counter| counter.kind != Kind::Traffic && counter.end.port != PortNum::ALL;
+    let errors = report.counters.iter().filter(is_port_error).map(|counter| {
+        let labels = with(&at(&counter.end), "counter", &counter.counter);
+        (with(&labels, "kind", counter.kind), counter.value as f64)
+    });
     page.gauges("fabric_port_errors", "A port's error counter; absent while it is zero", errors);
     let paths = report.failed_paths.iter().map(|failed| {
         (with(&[("path", failed.path.clone()), ("status", failed.status.to_string())], "error", &failed.error), 1.0)

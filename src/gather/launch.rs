@@ -10,9 +10,11 @@ use tokio::process::Command;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
-use super::evidence::{Evidence, Excuse};
-use super::scheduler::{Allocation, Record, Stage};
 use super::{frames, saved};
+use crate::batch_system::owner_uid;
+use crate::config::Launcher;
+use crate::job::evidence::{Evidence, Excuse};
+use crate::job::record::{Allocation, Record, Stage};
 use crate::sys::tools::Tools;
 use crate::sys::{command, user};
 
@@ -21,15 +23,6 @@ const FANOUT: usize = 128;
 /// Steps that are started at once, one for each task of an array. Each is several requests to Slurm's controller.
 const STEPS_AT_ONCE: usize = 32;
 const LARGEST_OUTPUT: usize = 1 << 30;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "kebab-case")]
-pub enum Launcher {
-    Srun,
-    Pdsh,
-    Clush,
-    Ssh,
-}
 
 pub struct Launch<'a> {
     pub launcher: Launcher,
@@ -142,7 +135,7 @@ impl Launch<'_> {
         if hosts != allocation.hosts {
             srun.arg(format!("--nodelist={}", hosts.join(",")));
         }
-        let owner = record.uid()?;
+        let owner = owner_uid(record)?;
         if user::own_uid() == 0 && owner != 0 {
             // Slurm lets only the owner start a step. Root's environment is not for the owner to read.
             let account = || Some(User::from_uid(Uid::from_raw(owner)).ok()??.gid.as_raw());

@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::store::Store;
-use super::summary::{Remembered, Summary};
 use crate::config::Config;
 use crate::daemon::client;
+use crate::job::summary::{Remembered, Summary};
 use crate::report::workload::whole_array;
 use crate::report::{JobState, Report};
+use crate::summary_store::Store;
 
 const DAEMONS_TIME: Duration = Duration::from_secs(5);
 /// A check finds its processes only after it has begun, so it sees no job wait for all of its interval.

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use anyhow::bail;
 
-use super::{Allocation, Record, Stage, hostlist};
+use crate::job::hostlist;
+use crate::job::record::{Allocation, Record, Stage};
 use crate::report::workload::first_component;
 use crate::sys::tools::Tools;
 
@@ -72,9 +73,10 @@ fn record(line: &str) -> anyhow::Result<Record> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::batch_system::gist;
 
     fn gists(text: &str) -> Vec<String> {
-        records(text).unwrap().iter().map(Record::gist).collect()
+        records(text).unwrap().iter().map(gist).collect()
     }
 
     #[test]

@@ -1,19 +1,25 @@
 //! Where a job's reports come from: its nodes while it runs, its summaries afterwards, or saved files.
 
+mod answer;
+mod frames;
+mod launch;
+mod saved;
+
 use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::bail;
 
-use super::answer::Question;
-use super::evidence::{Evidence, Excuse};
-use super::launch::{Launch, Launcher};
-use super::saved::{self, Saved};
-use super::scheduler::{Record, Scheduler, Stage};
-use super::store::Store;
-use crate::config::Config;
+use self::answer::Question;
+use self::launch::Launch;
+use self::saved::Saved;
+use crate::batch_system::{Scheduler, owner_uid};
+use crate::config::{Config, Launcher};
+use crate::job::evidence::{Evidence, Excuse};
+use crate::job::record::{Record, Stage};
 use crate::report::workload::{first_component, whole_array};
+use crate::summary_store::Store;
 use crate::sys::command::until_interrupted;
 use crate::sys::user::own_uid;
 use crate::sys::words::JobId;
@@ -63,7 +69,9 @@ impl Query {
     }
 
     pub fn gather(&self) -> anyhow::Result<Evidence> {
-        let (start, scheduler, mut evidence) = (Instant::now(), Scheduler::of(&self.config), self.evidence());
+        let start = Instant::now();
+        let scheduler = self.config.scheduler();
+        let mut evidence = self.evidence();
         let is_unknown = self.ask_scheduler(scheduler, &mut evidence)?;
         let records = evidence.scheduled.clone();
         let live = records.iter().any(Record::is_live);
@@ -133,7 +141,7 @@ impl Query {
             }
         };
         let Some(first) = records.first() else { return Ok(true) };
-        evidence.uid = Some(first.uid()?);
+        evidence.uid = Some(owner_uid(first)?);
         let has_started = |record: &Record| record.stage != Stage::Pending && !record.hosts().is_empty();
         if records.iter().any(has_started) {
             evidence.has_pending_tasks = records.iter().any(|record| record.stage == Stage::Pending);

@@ -10,14 +10,14 @@ use crate::units::Span;
 #[serde(try_from = "Written")]
 pub struct Action {
     name: Option<String>,
-    pub(super) on: Vec<EventKind>,
-    pub(super) command: CommandLine,
+    pub on: Vec<EventKind>,
+    pub command: CommandLine,
     /// How long the condition must have lasted.
-    pub(super) after: Option<Span>,
-    pub(super) timeout: Span,
+    pub after: Option<Span>,
+    pub timeout: Span,
     /// For each user's events, and for the node's own.
-    pub(super) max_per_hour: usize,
-    pub(super) once_per_job: bool,
+    pub max_per_hour: usize,
+    pub once_per_job: bool,
 }
 
 #[derive(Deserialize)]
@@ -64,12 +64,12 @@ impl Action {
         &self.command.words()[0]
     }
 
-    pub(super) fn name(&self) -> &str {
+    pub fn name(&self) -> &str {
         self.name.as_deref().unwrap_or_else(|| self.command.words()[0].rsplit('/').next().unwrap_or_default())
     }
 
     /// The same on every node and in every release, and different for two actions that differ in what they do.
-    pub(super) fn identity(&self) -> String {
+    pub fn identity(&self) -> String {
         let mut sum = flate2::Crc::new();
         let kinds = self.on.iter().map(ToString::to_string);
         let after = self.after.map(|after| after.0.as_millis().to_string());

@@ -11,8 +11,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, ensure};
 
 pub use self::scan::scan;
-use super::node_report::NodeReport;
-use super::scheduler::hostlist::short_name;
+use crate::job::hostlist::short_name;
+use crate::job::node_report::NodeReport;
 use crate::sys::file;
 
 const LARGEST_FILE: u64 = 1 << 30;

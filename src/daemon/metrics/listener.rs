@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
-use std::net::{Ipv4Addr, SocketAddr};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -14,7 +13,8 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::{sleep, timeout};
 
-use super::Source;
+use super::PageCache;
+use crate::metrics::address;
 
 const CLIENTS: usize = 16;
 const LARGEST_REQUEST: usize = 16 << 10;
@@ -22,17 +22,6 @@ const CLIENT_TIME: Duration = Duration::from_secs(10);
 /// Also keeps a failing `accept` from spinning.
 const BETWEEN_CLIENTS: Duration = Duration::from_millis(20);
 const BIND_AGAIN: Duration = Duration::from_secs(5);
-
-/// Takes no host name, since looking one up could block the daemon.
-pub fn address(text: &str) -> anyhow::Result<SocketAddr> {
-    let on = |host: Ipv4Addr, port: &str| Some(SocketAddr::from((host, port.parse().ok()?)));
-    match text.trim().to_lowercase().rsplit_once(':') {
-        Some(("", port)) => on(Ipv4Addr::UNSPECIFIED, port),
-        Some(("localhost", port)) => on(Ipv4Addr::LOCALHOST, port),
-        _ => text.trim().parse().ok(),
-    }
-    .with_context(|| format!("cannot serve metrics on {text:?}: write an IP address and a port, as in 127.0.0.1:9758"))
-}
 
 fn bind(listen: Option<&str>) -> anyhow::Result<Option<TcpListener>> {
     let Some(address) = listen.map(address).transpose()? else { return Ok(None) };
@@ -46,18 +35,18 @@ fn bind(listen: Option<&str>) -> anyhow::Result<Option<TcpListener>> {
 
 /// Serves on the configured address, and moves when a reload changes it. The watching must not depend on a free
 /// port, so one that is taken is a trouble, and is tried again.
-pub async fn serve(source: Rc<Source>) {
-    let mut reloads = source.hub.config.subscribe();
+pub async fn serve(pages: Rc<PageCache>) {
+    let mut reloads = pages.hub.config.subscribe();
     loop {
-        let listen = source.settings().listen;
+        let listen = pages.settings().listen;
         // Closed at the end of each turn, as the next address may overlap this one.
         let bound = bind(listen.as_deref());
         let retry = BIND_AGAIN.as_secs();
         let trouble = bound.as_ref().err().map(|error| format!("{error:#}; trying again every {retry} s"));
-        source.hub.trouble("metrics listener", trouble);
+        pages.hub.trouble("metrics listener", trouble);
         let serve_or_wait = async {
             match &bound {
-                Ok(Some(listener)) => accept(&source, listener).await,
+                Ok(Some(listener)) => accept(&pages, listener).await,
                 Ok(None) => std::future::pending().await,
                 Err(_) => sleep(BIND_AGAIN).await,
             }
@@ -69,7 +58,7 @@ pub async fn serve(source: Rc<Source>) {
     }
 }
 
-async fn accept(source: &Rc<Source>, listener: &TcpListener) {
+async fn accept(pages: &Rc<PageCache>, listener: &TcpListener) {
     let mut clients = VecDeque::<JoinHandle<()>>::new();
     loop {
         if let Ok((stream, _)) = listener.accept().await {
@@ -80,15 +69,15 @@ async fn accept(source: &Rc<Source>, listener: &TcpListener) {
             {
                 oldest.abort();
             }
-            clients.push_back(spawn_local(attend(source.clone(), stream)));
+            clients.push_back(spawn_local(attend(pages.clone(), stream)));
         }
         sleep(BETWEEN_CLIENTS).await;
     }
 }
 
-async fn attend(source: Rc<Source>, stream: TcpStream) {
+async fn attend(pages: Rc<PageCache>, stream: TcpStream) {
     let service =
-        hyper::service::service_fn(|request| std::future::ready(Ok::<_, Infallible>(answer(&source, &request))));
+        hyper::service::service_fn(|request| std::future::ready(Ok::<_, Infallible>(answer(&pages, &request))));
     let connection = http1::Builder::new()
         .keep_alive(false)
         .half_close(true)
@@ -98,9 +87,9 @@ async fn attend(source: Rc<Source>, stream: TcpStream) {
     let _ = timeout(CLIENT_TIME, connection).await;
 }
 
-fn answer<B>(source: &Source, request: &Request<B>) -> Response<String> {
+fn answer<B>(pages: &PageCache, request: &Request<B>) -> Response<String> {
     let (status, body) = match (request.method(), request.uri().path()) {
-        (&Method::GET | &Method::HEAD, "/metrics") => (StatusCode::OK, source.page()),
+        (&Method::GET | &Method::HEAD, "/metrics") => (StatusCode::OK, pages.page()),
         (_, "/metrics") => (StatusCode::METHOD_NOT_ALLOWED, "Use GET.\n".into()),
         _ => (StatusCode::NOT_FOUND, "qpwatch's metrics are at /metrics.\n".into()),
     };
@@ -110,24 +99,4 @@ fn answer<B>(source: &Source, request: &Request<B>) -> Response<String> {
     headers.insert(header::CONTENT_TYPE, header::HeaderValue::from_static(prometheus_text::CONTENT_TYPE));
     headers.insert(header::ALLOW, header::HeaderValue::from_static("GET, HEAD"));
     response
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn addresses_are_read_as_people_write_them() {
-        for (text, meant) in [
-            (":9758", "0.0.0.0:9758"),
-            (" LocalHost:9758", "127.0.0.1:9758"),
-            ("127.0.0.2:80", "127.0.0.2:80"),
-            ("[::1]:9758", "[::1]:9758"),
-        ] {
-            assert_eq!(address(text).unwrap().to_string(), meant);
-        }
-        for text in ["", "9758", "127.0.0.1", "n017:9758", ":65536", "http://127.0.0.1:9758"] {
-            assert!(address(text).unwrap_err().to_string().contains("an IP address and a port"), "{text}");
-        }
-    }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use crate::job::scheduler::hostlist;
+use crate::job::hostlist;
 use crate::sys::words::is_word;
 
 #[derive(Clone, Copy)]

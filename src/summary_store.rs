@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 
-use super::summary::{Summary, VERSION};
 use crate::config::{Config, NODE_STATE_DIR};
+use crate::job::summary::{Summary, VERSION};
 use crate::report::Workload;
 use crate::sys::dir::{json_files, make_dir};
 use crate::sys::{file, user};

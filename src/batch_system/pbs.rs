@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use anyhow::Context;
 
-use super::{Allocation, Record, Stage, hostlist};
+use crate::job::hostlist;
+use crate::job::record::{Allocation, Record, Stage};
 use crate::sys::tools::Tools;
 
 pub async fn look_up(tools: &Tools, id: &str, deadline: Duration) -> anyhow::Result<Vec<Record>> {
@@ -48,13 +49,14 @@ fn record(text: &str) -> anyhow::Result<Record> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::batch_system::gist;
 
     #[test]
     fn an_array_is_a_record_for_each_task_and_hosts_are_read_across_folded_lines() {
         let job = |id, rest| format!("Job Id: {id}\n    Job_Owner = ada@login\n    job_state = {rest}\n\n");
         let running = job("7[1].head", "R\n    exec_host = n1/0*4+n1/1+no\n\tde2/0");
         let answer = [job("7[].head", "B"), running, job("7[2].head", "Q")].concat();
-        let gists: Vec<_> = records(&answer).unwrap().iter().map(Record::gist).collect();
+        let gists: Vec<_> = records(&answer).unwrap().iter().map(gist).collect();
         assert_eq!(gists, ["7[1].head ada Running 0 n1,node2", "7[2].head ada Pending 0 "]);
     }
 }

@@ -1,0 +1,69 @@
+//! Asks Slurm, PBS or LSF about a job, through the scheduler's own commands.
+
+mod lsf;
+mod pbs;
+mod slurm;
+
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use crate::job::record::Record;
+use crate::sys::tools::Tools;
+use crate::sys::user::uid_of;
+use crate::sys::words::JobId;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Scheduler {
+    Slurm,
+    Pbs,
+    Lsf,
+    None,
+}
+
+impl Scheduler {
+    /// The scheduler that is set up on this machine.
+    pub fn detect(tools: &Tools) -> Self {
+        if tools.slurm_is_set_up() {
+            Self::Slurm
+        } else if tools.find("bjobs").is_some() {
+            Self::Lsf
+        } else if tools.find("pbsnodes").is_some() && tools.find("squeue").is_none() {
+            Self::Pbs
+        } else {
+            Self::None
+        }
+    }
+
+    /// The job's record, or one for each task of an array. Empty when the scheduler does not know the job, or has
+    /// forgotten it.
+    pub async fn look_up(self, tools: &Tools, id: &JobId, deadline: Duration) -> anyhow::Result<Vec<Record>> {
+        const FORGOTTEN: [&str; 4] = ["Invalid job id", "Unknown Job Id", "Job has finished", "is not found"];
+
+        let records = match self {
+            Self::Slurm => slurm::look_up(tools, id.as_str(), deadline).await,
+            Self::Pbs => pbs::look_up(tools, id.as_str(), deadline).await,
+            Self::Lsf => lsf::look_up(tools, id.as_str(), deadline).await,
+            Self::None => Ok(Vec::new()),
+        };
+        match records {
+            Err(error) if FORGOTTEN.iter().any(|words| format!("{error:#}").contains(words)) => Ok(Vec::new()),
+            Err(error) => Err(error.context(format!("cannot ask the scheduler about job {id}"))),
+            Ok(records) => Ok(records),
+        }
+    }
+}
+
+/// The uid of a job's owner. May wait for the site's directory service.
+pub fn owner_uid(record: &Record) -> anyhow::Result<u32> {
+    uid_of(&record.user)
+}
+
+/// A record in one line, for comparing.
+#[cfg(test)]
+fn gist(record: &Record) -> String {
+    let Record { id, alias, user, stage, run, .. } = record;
+    let alias = alias.as_ref().map_or(String::new(), |alias| format!("={alias}"));
+    format!("{id}{alias} {user} {stage:?} {run} {}", record.hosts().join(","))
+}
