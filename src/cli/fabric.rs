@@ -41,11 +41,11 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
                 let page = crate::metrics::fabric::text(&report);
                 report.verdict.attempt(crate::sys::file::replace(path, page.as_bytes(), 0o644));
             }
-            show(&report, &report.verdict, args.json, || report.print())
+            show(&report, &report.verdict, args.json, || errors::print::text(&report))
         }
         Check::Routing(options) => {
             let report = routing::check(options);
-            show(&report, &report.verdict, args.json, || report.print())
+            show(&report, &report.verdict, args.json, || routing::print::text(&report))
         }
     }
 }

@@ -146,7 +146,7 @@ proptest! {
         let mut routes = Routes::new(&topology).unwrap();
         tables::read(input(TABLES[0]), &mut routes).unwrap();
         edits.into_iter().for_each(|(switch, lid, port)| routes.set(switch, lid, port));
-        let tally = congestion::measure(&routes, &slots, 1);
-        prop_assert_eq!([tally.total(), tally.stage()], model(&routes, &slots));
+        let counts = congestion::measure(&routes, &slots, 1);
+        prop_assert_eq!([counts.total(), counts.stage()], model(&routes, &slots));
     }
 }

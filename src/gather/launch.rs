@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use super::{frames, saved};
 use crate::batch_system::owner_uid;
 use crate::config::Launcher;
-use crate::job::evidence::{Evidence, Excuse};
+use crate::job::evidence::{Evidence, NoAnswer};
 use crate::job::record::{Allocation, Record, Stage};
 use crate::sys::tools::Tools;
 use crate::sys::{command, user};
@@ -35,15 +35,15 @@ pub struct Launch<'a> {
 }
 
 impl Launch<'_> {
-    /// Adds a report or an excuse for each of the hosts.
+    /// Adds a report or the reason for its lack, for each of the hosts.
     pub async fn ask(&self, hosts: &[String], evidence: &mut Evidence) -> anyhow::Result<()> {
         let remote = shlex::try_join(self.words.iter().map(String::as_str))?;
         if self.launcher == Launcher::Srun {
-            let excuse = Excuse::of_asking("has no running part of the job for srun to enter");
+            let no_answer = NoAnswer::of_asking("has no running part of the job for srun to enter");
             let running = self.records.iter().filter(|record| record.stage == Stage::Running);
             let entered: HashSet<_> = running.flat_map(Record::hosts).collect();
             let others = hosts.iter().filter(|host| !entered.contains(*host));
-            evidence.excuses.extend(others.map(|host| (host.clone(), excuse.clone())));
+            evidence.no_answers.extend(others.map(|host| (host.clone(), no_answer.clone())));
         }
         let (list, fanout) = (hosts.join(","), FANOUT.to_string());
         let one = |program: &str, arguments: &[&str]| {
@@ -148,7 +148,7 @@ impl Launch<'_> {
         Ok(srun)
     }
 
-    /// Sorts one launcher's output into reports, and into excuses for the hosts that gave none.
+    /// Sorts one launcher's output into reports, and into no_answers for the hosts that gave none.
     fn take(&self, hosts: &[String], output: &command::Output, evidence: &mut Evidence) {
         let mut answers = frames::unwrap(&String::from_utf8_lossy(&output.stdout));
         let complaints = String::from_utf8_lossy(&output.stderr);
@@ -161,7 +161,7 @@ impl Launch<'_> {
         for host in hosts {
             let answer =
                 if hosts.len() == 1 { answers.pop_first().map(|(_, answer)| answer) } else { answers.remove(host) };
-            let excuse = if let Some(answer) = answer {
+            let no_answer = if let Some(answer) = answer {
                 let mut saved = saved::scan(&answer);
                 saved.reports.iter_mut().for_each(|report| report.host.clone_from(host));
                 evidence.gaps.extend(saved.gaps.iter().map(|gap| format!("the answer of {host}: {gap}")));
@@ -169,20 +169,20 @@ impl Launch<'_> {
                     evidence.reports.extend(saved.reports);
                     continue;
                 }
-                Excuse::of_asking("gave an answer that cannot be read")
+                NoAnswer::of_asking("gave an answer that cannot be read")
             } else if let Some(complaint) = by_word.get(host.as_str()) {
-                Excuse::new(format!("did not answer: {complaint:.150}"))
+                NoAnswer::new(format!("did not answer: {complaint:.150}"))
             } else if let Some(complaint) = complaints.last().filter(|_| nobody_answered) {
                 // A launcher that gives up without naming a node has not reached any. ssh speaks of its one node.
                 let has_given_up = output.status.is_some() && self.launcher != Launcher::Ssh;
-                let excuse = Excuse::new(format!("did not answer: {complaint:.150}"));
-                Excuse { blames_node: excuse.blames_node && !has_given_up, ..excuse }
+                let no_answer = NoAnswer::new(format!("did not answer: {complaint:.150}"));
+                NoAnswer { blames_node: no_answer.blames_node && !has_given_up, ..no_answer }
             } else if output.status.is_none() {
-                Excuse::new("did not answer in time")
+                NoAnswer::new("did not answer in time")
             } else {
                 continue;
             };
-            evidence.excuses.insert(host.clone(), excuse);
+            evidence.no_answers.insert(host.clone(), no_answer);
         }
     }
 }

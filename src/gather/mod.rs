@@ -16,7 +16,7 @@ use self::launch::Launch;
 use self::saved::Saved;
 use crate::batch_system::{Scheduler, owner_uid};
 use crate::config::{Config, Launcher};
-use crate::job::evidence::{Evidence, Excuse};
+use crate::job::evidence::{Evidence, NoAnswer};
 use crate::job::record::{Record, Stage};
 use crate::report::workload::{first_component, whole_array};
 use crate::summary_store::Store;
@@ -64,8 +64,8 @@ impl Query {
                 (None, None) => bail!("there is no report or summary in what --from names"),
             }
         }
-        let excuses = failures.into_iter().map(|(host, failure)| (host, Excuse::new(failure))).collect();
-        Ok(Evidence { reports, gaps, excuses, is_saved: true, ..self.evidence() })
+        let no_answers = failures.into_iter().map(|(host, failure)| (host, NoAnswer::new(failure))).collect();
+        Ok(Evidence { reports, gaps, no_answers, is_saved: true, ..self.evidence() })
     }
 
     pub fn gather(&self) -> anyhow::Result<Evidence> {
@@ -107,7 +107,7 @@ impl Query {
                 // A summary lists the job's nodes too, but its owner can edit it, and so send root's ssh anywhere.
                 let reason =
                     "left no summary here; the scheduler has forgotten the job, so name its nodes with --hosts";
-                evidence.usual_excuse = Some(reason.into());
+                evidence.usual_no_answer = Some(reason.into());
             }
             _ if !evidence.reports.is_empty() => {}
             (_, Some(Stage::Pending)) => bail!("the job has not started yet"),

@@ -26,7 +26,7 @@ pub fn clear(config: &Config, config_file: Option<&Path>) -> anyhow::Result<Vec<
     holds.write(&[])?;
     // The repair has made errors of its own.
     let ledger = Ledger::of(config);
-    health::MEMORY_FILES.iter().try_for_each(|name| ledger.remove(name))?;
+    health::PORT_HISTORY_FILES.iter().try_for_each(|name| ledger.remove(name))?;
     reader.clear_the_record()?;
 
     let remaining = warnings(&mut reader);

@@ -1,7 +1,7 @@
 //! Which scheduler called, and for whose job. These variables are trusted: the LSF snippets keep the owner's out.
 
 use anyhow::Context;
-use nix::unistd::{Gid, Group, Uid, User};
+use nix::unistd::{self, Gid, Group, Uid};
 
 use crate::batch_system::Scheduler;
 use crate::report::Workload;
@@ -30,14 +30,14 @@ pub fn caller(arguments: &[String]) -> (Scheduler, Option<String>) {
 }
 
 #[derive(Clone, Debug)]
-pub struct Account {
+pub struct User {
     pub name: String,
     pub uid: u32,
     /// The job's group, which need not be the user's primary one.
     pub gid: u32,
 }
 
-impl Account {
+impl User {
     /// Does `work` in a thread that has this user's ids and nothing of root's, as do the programs that it starts.
     /// Every path that the user controls is followed this way.
     pub fn act<T: Send>(&self, work: impl FnOnce() -> anyhow::Result<T> + Send) -> anyhow::Result<T> {
@@ -58,7 +58,7 @@ impl Account {
 
 pub struct Job {
     pub id: JobId,
-    pub user: Account,
+    pub user: User,
     pub alias: Option<String>,
     /// Where `id` is a component of a heterogeneous job: the id of the whole, which its processes carry.
     pub whole: Option<String>,
@@ -81,17 +81,17 @@ impl Job {
             _ => (variable("LSFUSER").or(variable("USER")), None, None),
         };
         let user = match (name, uid, gid) {
-            (Some(name), Some(uid), Some(gid)) => Account { name, uid, gid },
+            (Some(name), Some(uid), Some(gid)) => User { name, uid, gid },
             (name, uid, gid) => {
                 let known = match (uid, &name) {
-                    (Some(uid), _) => User::from_uid(Uid::from_raw(uid))?,
-                    (None, Some(name)) => User::from_name(name)?,
+                    (Some(uid), _) => unistd::User::from_uid(Uid::from_raw(uid))?,
+                    (None, Some(name)) => unistd::User::from_name(name)?,
                     (None, None) => None,
                 };
                 let uid = uid.or(known.as_ref().map(|user| user.uid.as_raw()));
                 let uid = uid.with_context(|| format!("cannot tell whose job {id} is"))?;
                 let gid = gid.unwrap_or(known.as_ref().map_or(Gid::from_raw(uid), |user| user.gid).as_raw());
-                Account { name: name.or(known.map(|user| user.name)).unwrap_or(uid.to_string()), uid, gid }
+                User { name: name.or(known.map(|user| user.name)).unwrap_or(uid.to_string()), uid, gid }
             }
         };
         let array = number("SLURM_ARRAY_JOB_ID").zip(number("SLURM_ARRAY_TASK_ID"));

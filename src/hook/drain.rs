@@ -4,11 +4,13 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::stored;
+
 pub const PREFIX: &str = "qpwatch: ";
 
 /// Evidence against this node.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[serde(from = "stored::Fault", into = "stored::Fault")]
 pub enum Fault {
     Down(String),
     /// The port, and the counters that grew.

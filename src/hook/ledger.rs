@@ -8,6 +8,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::context::Job;
+use super::stored;
 use crate::config::Config;
 use crate::node::ports::boot_id;
 use crate::sys::dir::{json_files, make_dir, prune};
@@ -21,7 +22,7 @@ const MOST_JOBS: usize = 4096;
 pub struct Ledger(PathBuf);
 
 #[derive(Serialize, Deserialize)]
-struct Page<T> {
+struct StoredEntry<T> {
     version: u32,
     boot: String,
     content: T,
@@ -29,6 +30,7 @@ struct Page<T> {
 
 /// The ports at one moment.
 #[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(from = "stored::Snapshot", into = "stored::Snapshot")]
 pub struct Snapshot {
     pub time: Timestamp,
     pub ports: Vec<PortReading>,
@@ -54,14 +56,14 @@ impl Ledger {
     }
 
     pub fn read<T: DeserializeOwned>(&self, name: impl AsRef<Path>) -> Option<T> {
-        let page: Page<T> = serde_json::from_str(&file::read_text(&self.0.join(name), 8 << 20).ok()?).ok()?;
-        (page.version == VERSION && page.boot == boot_id()).then_some(page.content)
+        let entry: StoredEntry<T> = serde_json::from_str(&file::read_text(&self.0.join(name), 8 << 20).ok()?).ok()?;
+        (entry.version == VERSION && entry.boot == boot_id()).then_some(entry.content)
     }
 
     pub fn write(&self, name: impl AsRef<Path>, content: impl Serialize) -> anyhow::Result<()> {
         file::replace(
             &self.place(name)?,
-            &serde_json::to_vec(&Page { version: VERSION, boot: boot_id(), content })?,
+            &serde_json::to_vec(&StoredEntry { version: VERSION, boot: boot_id(), content })?,
             0o600,
         )
     }

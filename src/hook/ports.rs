@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::drain::Fault;
 use super::ledger::Snapshot;
+use super::stored;
 use crate::report::port::PortFault;
 use crate::report::{Port, Status};
 use crate::units::Time;
@@ -15,10 +16,23 @@ use crate::watch::readings::PortReading;
 
 /// What the hooks remember of the ports.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Memory {
+#[serde(from = "stored::PortHistory", into = "stored::PortHistory")]
+pub struct PortHistory {
     /// What errors are counted from.
     baseline: Snapshot,
     been_up: BTreeSet<String>,
+}
+
+impl From<PortHistory> for stored::PortHistory {
+    fn from(model: PortHistory) -> Self {
+        Self { baseline: model.baseline.into(), been_up: model.been_up }
+    }
+}
+
+impl From<stored::PortHistory> for PortHistory {
+    fn from(stored: stored::PortHistory) -> Self {
+        Self { baseline: stored.baseline.into(), been_up: stored.been_up }
+    }
 }
 
 /// The ports `now`, with what grew and went wrong since `before`.
@@ -50,7 +64,7 @@ fn observe(before: &Snapshot, now: &Snapshot, settings: &Settings) -> (Ports, Se
     (ports, settings)
 }
 
-impl Memory {
+impl PortHistory {
     pub fn has_been_up(&self, port: &str) -> bool {
         self.been_up.contains(port)
     }
@@ -110,12 +124,12 @@ mod tests {
 
     /// The faults at each of a series of looks: the minute, the state, a counter and its total.
     fn faults(looks: &[(i64, &str, &str, u64)]) -> Vec<String> {
-        let mut memory = Memory::default();
+        let mut history = PortHistory::default();
         let mut look = |&(minute, state, counter, total): &(i64, &str, &str, u64)| {
             let (device, state, counters) = ("mlx5_0".into(), Some(state.into()), [(counter.into(), total)].into());
             let ports = vec![PortReading { device, port: 1, state, counters, ..PortReading::default() }];
             let now = Snapshot { time: jiff::Timestamp::from_second(1_000_000 + minute * 60).unwrap(), ports };
-            memory.judge(&now, &Settings::default()).iter().map(Fault::to_string).collect()
+            history.judge(&now, &Settings::default()).iter().map(Fault::to_string).collect()
         };
         looks.iter().map(&mut look).collect()
     }
@@ -136,12 +150,12 @@ mod tests {
 
     #[test]
     fn a_replug_between_two_hooks_is_no_fault_but_errors_that_go_on_are() {
-        let mut memory = Memory::default();
+        let mut history = PortHistory::default();
         let faults = [(0, 0, 0), (10, 1, 900), (20, 1, 900), (30, 1, 1800)].map(|(minute, drops, errors)| {
             let counters = [("link_downed".into(), drops), ("symbol_error".into(), errors)].into();
             let port = PortReading { port: 1, state: Some("active".into()), counters, ..PortReading::default() };
             let time = jiff::Timestamp::from_second(1_000_000 + minute * 60).unwrap();
-            memory.judge(&Snapshot { time, ports: vec![port] }, &Settings::default()).len()
+            history.judge(&Snapshot { time, ports: vec![port] }, &Settings::default()).len()
         });
         assert_eq!(faults, [0, 0, 0, 1]);
     }

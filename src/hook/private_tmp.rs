@@ -15,6 +15,7 @@ use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use super::context::{Job, variable};
 use super::vfs::{Server, old_socket};
+use crate::node::mountinfo;
 
 /// In the prolog: starts the waiting process, if Slurm is set up to give jobs a `/tmp` of their own.
 pub(super) fn arrange(server: &Server) -> anyhow::Result<()> {
@@ -36,8 +37,7 @@ pub fn link(target: &Path) -> anyhow::Result<()> {
     let nodes_own = identity();
     let held = PathBuf::from(job.id.as_str()).join(".ns");
     let holder = eventually(|| {
-        let mut points =
-            super::stale::table().ok()?.into_iter().filter(|it| it.fs_type == "nsfs").map(|it| it.mount_point);
+        let mut points = mountinfo::own().ok()?.filter(|it| it.fs_type == "nsfs").map(|it| it.point);
         points.find(|point| point.ends_with(&held) || point.ends_with(held.join("mnt")))
     });
     // The job may run where the plugin is off.

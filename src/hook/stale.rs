@@ -6,7 +6,8 @@ use std::process::{Command, Stdio};
 use anyhow::ensure;
 use rustix::io::Errno;
 
-use super::context::Account;
+use super::context::User;
+use crate::node::mountinfo;
 use crate::sys::tools::Tools;
 
 pub struct Mount {
@@ -26,22 +27,14 @@ impl Mount {
     }
 }
 
-/// The mount table, of which no path is touched.
-pub fn table() -> anyhow::Result<Vec<procfs::process::MountInfo>> {
-    let text = String::from_utf8_lossy(&std::fs::read("/proc/self/mountinfo")?).into_owned();
-    Ok(text.lines().filter_map(|line| procfs::process::MountInfo::from_line(line).ok()).collect())
-}
-
 pub fn mounts_of(uid: u32) -> anyhow::Result<Vec<Mount>> {
-    let owner = Some(uid.to_string());
-    let theirs = table()?
-        .into_iter()
-        .filter(|it| it.fs_type == "fuse.ucx_vfs" && it.super_options.get("user_id") == Some(&owner));
-    Ok(theirs.map(|it| Mount { point: it.mount_point, source: it.mount_source.unwrap_or_default() }).collect())
+    let trees = mountinfo::own()?.filter(|mount| mount.fs_type == "fuse.ucx_vfs");
+    let theirs = trees.filter(|mount| mount.numeric_option("user_id") == Some(uid));
+    Ok(theirs.map(|mount| Mount { point: mount.point, source: mount.source }).collect())
 }
 
 /// Unmounts the trees whose process is gone and that nothing serves, so never one of the user's other jobs.
-pub fn clear(user: &Account, tools: &Tools) -> anyhow::Result<()> {
+pub fn clear(user: &User, tools: &Tools) -> anyhow::Result<()> {
     let dead: Vec<_> = mounts_of(user.uid)?.into_iter().filter(|mount| !mount.is_alive()).collect();
     user.act(|| {
         let unserved =

@@ -16,68 +16,64 @@ const MOST_SUMMARIES: usize = 10_000;
 /// A shared file system that hangs must leave time to write the summary on the node.
 const SHARED_PATIENCE: Duration = Duration::from_secs(2);
 
-impl Call {
-    pub(super) fn leave_summary(&self, job: &Job, start: Option<&Snapshot>, end: &Snapshot) {
-        let summary = self.summarize(job, start, end);
-        // Slurm can repeat an epilog, and an empty summary would hide the real one.
-        let unseen = start.is_none() && summary.summary.last_seen.is_none() && summary.summary.stalls.is_empty();
-        let path = Store::published(&self.config).path(&summary);
-        if unseen && in_time(move || Ok(path.exists())).unwrap_or(false) {
-            return;
-        }
-        self.note(summary.summary.stalls.iter().any(|stall| !stall.recovered()), "summary", &summary.line());
-        // Another component's epilog on this node may still need what the daemon remembers.
-        if self.publish(&summary) && summary.summary.gap.is_none() && job.whole.is_none() {
-            // A requeued job can come back without a prolog.
-            let _ = self.forget(job);
-        }
+pub fn leave_summary(call: &Call, job: &Job, start: Option<&Snapshot>, end: &Snapshot) {
+    let summary = summarize(call, job, start, end);
+    // Slurm can repeat an epilog, and an empty summary would hide the real one.
+    let unseen = start.is_none() && summary.summary.last_seen.is_none() && summary.summary.stalls.is_empty();
+    let path = Store::published(&call.config).path(&summary);
+    if unseen && in_time(move || Ok(path.exists())).unwrap_or(false) {
+        return;
     }
+    call.note(summary.summary.stalls.iter().any(|stall| !stall.recovered()), "summary", &summary.line());
+    // Another component's epilog on this node may still need what the daemon remembers.
+    if publish(call, &summary) && summary.summary.gap.is_none() && job.whole.is_none() {
+        // A requeued job can come back without a prolog.
+        let _ = call.forget(job);
+    }
+}
 
-    /// Takes only what was seen of the job's real owner: others may have claimed its id.
-    fn summarize(&self, job: &Job, start: Option<&Snapshot>, end: &Snapshot) -> Summary {
-        let mut gap = None;
-        let remembered = job.ids().find_map(|id| {
-            let known = match self.ask_for_summaries(json!({"job": id, "uid": job.user.uid})) {
-                Ok(answer) => answer.summaries,
-                Err(_) => {
-                    gap = Some("the daemon did not answer at the job's end".into());
-                    Store::working(&self.config).of_job(id)
-                }
-            };
-            // An array's id is also the raw id of one of its tasks, and brings the others' summaries too.
-            let is_this_run = |summary: &Summary| {
-                let owner = &summary.summary.owner;
-                owner.uid == job.user.uid
-                    && owner.is_exactly(id)
-                    && start.is_none_or(|start| summary.time >= start.time)
-            };
-            known.into_iter().rfind(is_this_run)
-        });
-        let mut summary = remembered.unwrap_or_else(|| Summary::new(job.owner(), "", end.time));
-        (summary.host, summary.time) = (self.config.host(), end.time);
-        summary.ports = ports::compare(start.unwrap_or(end), end, &self.config.ports);
-        let history = &mut summary.summary;
-        history.owner.job_alias = job.alias.clone().or(history.owner.job_alias.take());
-        if job.whole.is_some() {
-            history.owner = job.owner();
-            history.component = Some(job.id.to_string());
-        }
-        history.started = start.map_or(history.started, |start| start.time);
-        (history.nodes, history.ended, history.gap) = (job.nodes.clone(), Some(end.time), gap);
-        summary
+/// Takes only what was seen of the job's real owner: others may have claimed its id.
+fn summarize(call: &Call, job: &Job, start: Option<&Snapshot>, end: &Snapshot) -> Summary {
+    let mut gap = None;
+    let remembered = job.ids().find_map(|id| {
+        let known = match call.ask_for_summaries(json!({"job": id, "uid": job.user.uid})) {
+            Ok(answer) => answer.summaries,
+            Err(_) => {
+                gap = Some("the daemon did not answer at the job's end".into());
+                Store::working(&call.config).of_job(id)
+            }
+        };
+        // An array's id is also the raw id of one of its tasks, and brings the others' summaries too.
+        let is_this_run = |summary: &Summary| {
+            let owner = &summary.summary.owner;
+            owner.uid == job.user.uid && owner.is_exactly(id) && start.is_none_or(|start| summary.time >= start.time)
+        };
+        known.into_iter().rfind(is_this_run)
+    });
+    let mut summary = remembered.unwrap_or_else(|| Summary::new(job.owner(), "", end.time));
+    (summary.host, summary.time) = (call.config.host(), end.time);
+    summary.ports = ports::compare(start.unwrap_or(end), end, &call.config.ports);
+    let history = &mut summary.summary;
+    history.owner.job_alias = job.alias.clone().or(history.owner.job_alias.take());
+    if job.whole.is_some() {
+        history.owner = job.owner();
+        history.component = Some(job.id.to_string());
     }
+    history.started = start.map_or(history.started, |start| start.time);
+    (history.nodes, history.ended, history.gap) = (job.nodes.clone(), Some(end.time), gap);
+    summary
+}
 
-    /// Says whether the summary is now in some file.
-    fn publish(&self, summary: &Summary) -> bool {
-        let (shared, copy) = (self.config.hook.summary_dir.clone().map(Store), summary.clone());
-        let written = shared.map(|shared| in_time(move || shared.publish(&copy)));
-        if written.and_then(|written| self.attempt("write to summary_dir", written)).is_some() {
-            return true;
-        }
-        let local = Store::of_node(&self.config);
-        crate::sys::dir::prune(&local.0, MOST_SUMMARIES);
-        self.attempt("write the summary", local.publish(summary)).is_some()
+/// Says whether the summary is now in some file.
+fn publish(call: &Call, summary: &Summary) -> bool {
+    let (shared, copy) = (call.config.hook.summary_dir.clone().map(Store), summary.clone());
+    let written = shared.map(|shared| in_time(move || shared.publish(&copy)));
+    if written.and_then(|written| call.attempt("write to summary_dir", written)).is_some() {
+        return true;
     }
+    let local = Store::of_node(&call.config);
+    crate::sys::dir::prune(&local.0, MOST_SUMMARIES);
+    call.attempt("write the summary", local.publish(summary)).is_some()
 }
 
 fn in_time<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {

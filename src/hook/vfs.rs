@@ -11,7 +11,7 @@ use anyhow::{Context, ensure};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with, sockopt};
 use rustix::process::Pid;
 
-use super::context::Account;
+use super::context::User;
 use super::ledger::Ledger;
 use super::stale;
 use crate::sys::dir::make_dir;
@@ -27,20 +27,20 @@ pub struct Server {
 }
 
 /// Where UCX looks through 1.17.
-pub fn old_socket(user: &Account) -> PathBuf {
+pub fn old_socket(user: &User) -> PathBuf {
     format!("/tmp/ucx-vfs-{}.sock", user.name).into()
 }
 
-fn runtime_dir(user: &Account) -> PathBuf {
+fn runtime_dir(user: &User) -> PathBuf {
     format!("/run/user/{}", user.uid).into()
 }
 
-fn sockets(user: &Account) -> [PathBuf; 2] {
+fn sockets(user: &User) -> [PathBuf; 2] {
     [old_socket(user), runtime_dir(user).join("ucx/vfs.sock")]
 }
 
 /// To be called as the user. A server that is stopped, with its backlog full, is not waited for.
-fn find(user: &Account) -> Option<Server> {
+fn find(user: &User) -> Option<Server> {
     sockets(user).into_iter().filter(|socket| !socket.is_symlink()).find_map(|socket| {
         let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
         let client = socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None).ok()?;
@@ -50,23 +50,23 @@ fn find(user: &Account) -> Option<Server> {
     })
 }
 
-fn remove_links(user: &Account) {
+fn remove_links(user: &User) {
     sockets(user).iter().filter(|socket| socket.is_symlink()).for_each(|link| drop(fs::remove_file(link)));
 }
 
 /// One job's epilog must not stop the server that another's prolog has just found.
-fn lock(ledger: &Ledger, user: &Account) -> anyhow::Result<File> {
+fn lock(ledger: &Ledger, user: &User) -> anyhow::Result<File> {
     let file = File::create(ledger.place(format!("vfs/{}.lock", user.uid))?)?;
     file.lock()?;
     Ok(file)
 }
 
-fn started_by_us(user: &Account) -> String {
+fn started_by_us(user: &User) -> String {
     format!("vfs/{}.json", user.uid)
 }
 
 /// `None` on a node that has no `ucx_vfs`.
-pub fn ensure(user: &Account, tools: &Tools, ledger: &Ledger) -> anyhow::Result<Option<Server>> {
+pub fn ensure(user: &User, tools: &Tools, ledger: &Ledger) -> anyhow::Result<Option<Server>> {
     let Some(program) = tools.find("ucx_vfs") else { return Ok(None) };
     // A full disk must not cost the job its watching.
     let _lock = lock(ledger, user);
@@ -98,7 +98,7 @@ pub fn ensure(user: &Account, tools: &Tools, ledger: &Ledger) -> anyhow::Result<
     Ok(Some(server))
 }
 
-fn start(user: &Account, program: &Path, trees: &Path, tools: &Tools) -> anyhow::Result<Server> {
+fn start(user: &User, program: &Path, trees: &Path, tools: &Tools) -> anyhow::Result<Server> {
     remove_links(user);
     let mut command = Command::new(program);
     command.arg("-d").arg(trees).arg("start").env_clear().env("PATH", tools.path()).current_dir("/").process_group(0);
@@ -117,7 +117,7 @@ fn start(user: &Account, program: &Path, trees: &Path, tools: &Tools) -> anyhow:
 }
 
 /// Stops the server that a prolog started, unless the user still has a job or a tree. Leaves every directory.
-pub fn release(user: &Account, tools: &Tools, ledger: &Ledger) -> anyhow::Result<()> {
+pub fn release(user: &User, tools: &Tools, ledger: &Ledger) -> anyhow::Result<()> {
     if ledger.read::<Server>(started_by_us(user)).is_none() {
         return Ok(());
     }

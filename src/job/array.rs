@@ -85,11 +85,11 @@ fn add_task(whole: &mut Verdict, task: Verdict) {
 
 /// Hosts that were named or that failed, where nothing says which tasks they had.
 fn add_silent_hosts(whole: &mut Verdict, evidence: &Evidence, index: &Index) {
-    let expected = evidence.hosts.iter().chain(evidence.excuses.keys());
+    let expected = evidence.hosts.iter().chain(evidence.no_answers.keys());
     let missing = expected.filter(|host| !index.by_host.contains_key(host.as_str()));
     let mut silent: BTreeSet<_> = std::mem::take(&mut whole.silent).into_iter().collect();
     for host in missing.filter(|host| silent.insert(host.to_string())) {
-        let reason = evidence.excuses.get(host).map_or("did not answer", |excuse| &excuse.reason);
+        let reason = evidence.no_answers.get(host).map_or("did not answer", |no_answer| &no_answer.reason);
         whole.notes.push(format!("{host} {reason}"));
         whole.status = whole.status.max(Status::Unknown);
         whole.complete = false;

@@ -20,9 +20,9 @@ pub struct Evidence {
     /// The hosts that the user named, in place of the scheduler's.
     pub hosts: Vec<String>,
     /// Why hosts gave no report.
-    pub excuses: BTreeMap<String, Excuse>,
+    pub no_answers: BTreeMap<String, NoAnswer>,
     /// Why the others gave none, where there is more to say than that they did not.
-    pub usual_excuse: Option<String>,
+    pub usual_no_answer: Option<String>,
     /// Whatever else could not be read.
     pub gaps: Vec<String>,
     /// Why nothing of the job may be found, as the end of a sentence that begins with the job.
@@ -30,13 +30,13 @@ pub struct Evidence {
 }
 
 #[derive(Clone, Debug)]
-pub struct Excuse {
+pub struct NoAnswer {
     pub reason: String,
     /// False where the asking failed, which says nothing of the node's health.
     pub blames_node: bool,
 }
 
-impl Excuse {
+impl NoAnswer {
     /// The node is blamed, unless the reason is a refusal.
     pub fn new(reason: impl Into<String>) -> Self {
         /// What srun, ssh and shells say when they refuse the user, or lack the program.
@@ -72,7 +72,7 @@ impl Evidence {
         for report in &mut self.reports {
             report.host = given_name(&report.host);
         }
-        let excuses = std::mem::take(&mut self.excuses).into_iter();
-        self.excuses = excuses.map(|(host, excuse)| (given_name(&host), excuse)).collect();
+        let no_answers = std::mem::take(&mut self.no_answers).into_iter();
+        self.no_answers = no_answers.map(|(host, no_answer)| (given_name(&host), no_answer)).collect();
     }
 }

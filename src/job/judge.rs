@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use jiff::SignedDuration;
 
-use super::evidence::{Evidence, Excuse};
+use super::evidence::{Evidence, NoAnswer};
 use super::groups;
 use super::hostlist;
 use super::node_report::NodeReport;
@@ -12,7 +12,7 @@ use super::part::Part;
 use super::select::Selection;
 use super::settings::Settings;
 use super::summary::{Stall, port_growth};
-use super::suspects::{self, Scene};
+use super::suspects::{self, JobContext};
 use super::verdict::{HostStall, MOST_STALLS, Verdict};
 use crate::report::port::PortFault;
 use crate::report::{Activity, EventKind, JobState, SCHEMA, Status, text};
@@ -33,9 +33,9 @@ pub fn judge(
     let parts = parts(reports, job, hosts, settings, &mut notes);
     let outdated = if evidence.is_saved { outdated(&parts) } else { Vec::new() };
     let has_summaries = job.has_ended || parts.iter().any(|part| part.report.summary.is_some());
-    let usual_excuse = usual_excuse(evidence, has_summaries, &parts);
+    let usual_no_answer = usual_no_answer(evidence, has_summaries, &parts);
     let hosts = if hosts.is_empty() { &listed_hosts(&parts) } else { hosts };
-    let silent = silent(evidence, hosts, &parts.iter().map(Part::host).collect(), &usual_excuse);
+    let silent = silent(evidence, hosts, &parts.iter().map(Part::host).collect(), &usual_no_answer);
     let gaps = !outdated.is_empty();
     notes.extend(outdated);
     notes.extend(refusals(&silent));
@@ -57,8 +57,8 @@ pub fn judge(
     let is_stalled = lasting().next().is_some() || quiet().next().is_some();
     let has_polling_rank = groups.iter().any(|group| group.activity == Activity::Polling);
     let held_up = is_stalled || (state != JobState::Communicating && has_polling_rank);
-    let scene = Scene { groups: &groups, held_up, suspended: state == JobState::Suspended };
-    let suspects = suspects::find(&parts, &silent, &scene);
+    let context = JobContext { groups: &groups, held_up, suspended: state == JobState::Suspended };
+    let suspects = suspects::find(&parts, &silent, &context);
 
     let faulty_ports = || present().flat_map(Part::ports).filter(|port| !port.faults.is_empty());
     let warned = || parts.iter().filter_map(|part| Some(format!("{}: {}", part.host(), part.warning?)));
@@ -126,15 +126,15 @@ fn hangs(parts: &[Part], settings: &Settings) -> bool {
 }
 
 /// What to say of a host that gave no report, if nothing is known of that host in particular.
-fn usual_excuse(evidence: &Evidence, has_summaries: bool, parts: &[Part]) -> Excuse {
-    match &evidence.usual_excuse {
-        Some(reason) => Excuse::of_asking(reason),
+fn usual_no_answer(evidence: &Evidence, has_summaries: bool, parts: &[Part]) -> NoAnswer {
+    match &evidence.usual_no_answer {
+        Some(reason) => NoAnswer::of_asking(reason),
         // With no summary from any node, it is the epilog or a shared directory that is missing.
         None if has_summaries && parts.is_empty() => {
-            Excuse::of_asking("left no summary here: see `[hook] summary_dir`")
+            NoAnswer::of_asking("left no summary here: see `[hook] summary_dir`")
         }
-        None if has_summaries => Excuse::new("left no summary here"),
-        None => Excuse::new("did not answer"),
+        None if has_summaries => NoAnswer::new("left no summary here"),
+        None => NoAnswer::new("did not answer"),
     }
 }
 
@@ -214,21 +214,21 @@ pub fn silent(
     evidence: &Evidence,
     hosts: &[String],
     answered: &HashSet<&str>,
-    usual: &Excuse,
-) -> Vec<(String, Excuse)> {
-    let excuse = |host| evidence.excuses.get(host).unwrap_or(usual).clone();
-    hosts.iter().filter(|host| !answered.contains(host.as_str())).map(|host| (host.clone(), excuse(host))).collect()
+    usual: &NoAnswer,
+) -> Vec<(String, NoAnswer)> {
+    let no_answer = |host| evidence.no_answers.get(host).unwrap_or(usual).clone();
+    hosts.iter().filter(|host| !answered.contains(host.as_str())).map(|host| (host.clone(), no_answer(host))).collect()
 }
 
 /// One line for the silent hosts that are no suspects, since it was the asking that failed.
-pub fn refusals(silent: &[(String, Excuse)]) -> Option<String> {
-    let refused: Vec<_> = silent.iter().filter(|(_, excuse)| !excuse.blames_node).collect();
-    let (host, excuse) = refused.first()?;
+pub fn refusals(silent: &[(String, NoAnswer)]) -> Option<String> {
+    let refused: Vec<_> = silent.iter().filter(|(_, no_answer)| !no_answer.blames_node).collect();
+    let (host, no_answer) = refused.first()?;
     let others = match refused.len() as u64 - 1 {
         0 => String::new(),
         others => format!(" (and {})", text::count(others, "other node")),
     };
-    Some(format!("{host}{others} {}", excuse.reason))
+    Some(format!("{host}{others} {}", no_answer.reason))
 }
 
 /// The liveliest state of any node. A job is suspended only if it is so everywhere.

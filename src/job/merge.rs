@@ -2,10 +2,10 @@
 
 use std::collections::HashSet;
 
-use super::evidence::{Evidence, Excuse};
+use super::evidence::{Evidence, NoAnswer};
 use super::judge::{judge, refusals, silent};
 use super::settings::Settings;
-use super::suspects::{self, Scene};
+use super::suspects::{self, JobContext};
 use super::verdict::Verdict;
 use super::{array, select};
 use crate::report::{SCHEMA, Status, text};
@@ -37,14 +37,14 @@ pub fn merge(mut evidence: Evidence, settings: &Settings) -> anyhow::Result<Verd
 fn expected_hosts(evidence: &Evidence, scheduled: &[String]) -> Vec<String> {
     let named = if evidence.hosts.is_empty() { scheduled } else { &evidence.hosts };
     let mut seen = HashSet::new();
-    named.iter().chain(evidence.excuses.keys()).filter(|host| seen.insert(*host)).cloned().collect()
+    named.iter().chain(evidence.no_answers.keys()).filter(|host| seen.insert(*host)).cloned().collect()
 }
 
 /// Neither the scheduler nor any node speaks of the job.
 fn not_found(evidence: &Evidence) -> Verdict {
     let answered: HashSet<_> = evidence.reports.iter().map(|report| report.host.as_str()).collect();
-    let silent = silent(evidence, &expected_hosts(evidence, &[]), &answered, &Excuse::new("did not answer"));
-    let scene = Scene { groups: &[], held_up: false, suspended: false };
+    let silent = silent(evidence, &expected_hosts(evidence, &[]), &answered, &NoAnswer::new("did not answer"));
+    let context = JobContext { groups: &[], held_up: false, suspended: false };
     let unsearched = evidence.reports.iter().filter_map(|report| {
         let finding = super::part::unsearched(report)?;
         Some(format!("{}: {}", report.host, finding.text))
@@ -65,7 +65,7 @@ fn not_found(evidence: &Evidence) -> Verdict {
         status: Status::Unknown,
         reason,
         nodes: answered.len() as u64,
-        suspects: suspects::find(&[], &silent, &scene),
+        suspects: suspects::find(&[], &silent, &context),
         notes: refusals(&silent).into_iter().chain(unsearched).collect(),
         silent: silent.into_iter().map(|(host, _)| host).collect(),
         ..Verdict::default()

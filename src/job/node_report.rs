@@ -57,44 +57,44 @@ impl NodeReport {
     }
 
     /// Reads a report of which some parts are unknown to this version, as a node with a newer one may send.
-    pub fn salvage(mut report: Value) -> anyhow::Result<Self> {
+    pub fn read_leniently(mut report: Value) -> anyhow::Result<Self> {
         ensure!(report["schema"].as_u64() <= Some(SCHEMA.into()), "was written by a newer qpwatch");
-        let mut salvage = Salvage::default();
+        let mut reader = LenientReader::default();
         let unknown = || json!("unknown");
-        salvage.replace::<Status>(&mut report, "status", unknown());
-        salvage.list::<Finding>(&mut report, "/findings", |salvage, finding| {
-            salvage.replace::<Status>(finding, "status", unknown());
+        reader.replace::<Status>(&mut report, "status", unknown());
+        reader.list::<Finding>(&mut report, "/findings", |reader, finding| {
+            reader.replace::<Status>(finding, "status", unknown());
         });
-        salvage.list::<Job>(&mut report, "/jobs", |salvage, job| salvage.replace::<JobState>(job, "state", unknown()));
-        salvage.list::<Process>(&mut report, "/processes", |salvage, process| {
-            salvage.replace::<Visibility>(process, "visibility", json!("denied"));
-            salvage.replace::<Activity>(process, "activity", unknown());
+        reader.list::<Job>(&mut report, "/jobs", |reader, job| reader.replace::<JobState>(job, "state", unknown()));
+        reader.list::<Process>(&mut report, "/processes", |reader, process| {
+            reader.replace::<Visibility>(process, "visibility", json!("denied"));
+            reader.replace::<Activity>(process, "activity", unknown());
             drop_detail::<Coverage>(process, "coverage");
         });
-        salvage.list::<Qp>(&mut report, "/qps", |salvage, qp| {
-            salvage.replace::<QpState>(qp, "state", unknown());
+        reader.list::<Qp>(&mut report, "/qps", |reader, qp| {
+            reader.replace::<QpState>(qp, "state", unknown());
             drop_detail::<Transport>(qp, "transport");
             drop_detail::<Cause>(qp, "cause");
         });
-        salvage.list::<Port>(&mut report, "/ports", |salvage, port| {
-            salvage.list::<PortFault>(port, "/faults", |_, _| {});
+        reader.list::<Port>(&mut report, "/ports", |reader, port| {
+            reader.list::<PortFault>(port, "/faults", |_, _| {});
         });
-        salvage.list::<summary::Stall>(&mut report, "/summary/stalls", |salvage, stall| {
-            salvage.replace::<EventKind>(stall, "outcome", Value::Null);
+        reader.list::<summary::stored::Stall>(&mut report, "/summary/stalls", |reader, stall| {
+            reader.replace::<EventKind>(stall, "outcome", Value::Null);
             drop_detail::<Activity>(stall, "activity");
             drop_detail::<Cause>(stall, "cause");
         });
         let report: Self = serde_json::from_value(report).context("is not a whole report or summary")?;
-        Self { is_partial: salvage.has_lost_something, ..report }.check_version()
+        Self { is_partial: reader.has_lost_something, ..report }.check_version()
     }
 }
 
 #[derive(Default)]
-struct Salvage {
+struct LenientReader {
     has_lost_something: bool,
 }
 
-impl Salvage {
+impl LenientReader {
     /// Puts `stand_in` in place of a field that is no `T`.
     fn replace<T: DeserializeOwned>(&mut self, object: &mut Value, field: &str, stand_in: Value) {
         if let Some(value) = unreadable_field::<T>(object, field) {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::evidence::Excuse;
+use super::evidence::NoAnswer;
 use super::groups::{self, Group};
 use super::part::Part;
 use crate::report::port::PortFault;
@@ -39,20 +39,20 @@ enum Weight {
 }
 
 /// What is known of the whole job.
-pub struct Scene<'a> {
+pub struct JobContext<'a> {
     pub groups: &'a [Group],
     /// Somewhere a QP stalls or the job has no traffic.
     pub held_up: bool,
     pub suspended: bool,
 }
 
-impl Scene<'_> {
+impl JobContext<'_> {
     fn count(&self, activity: Activity) -> u64 {
         self.groups.iter().filter(|group| group.activity == activity).map(|group| group.ranks).sum()
     }
 
     /// The activities that set a rank apart from the crowd that waits.
-    fn oddities(&self) -> BTreeMap<Activity, (Weight, String)> {
+    fn unusual_activities(&self) -> BTreeMap<Activity, (Weight, String)> {
         use Activity::*;
         // The last wins a tie: of one rank that polls and one that sleeps, the poller waits for the sleeper.
         let crowd =
@@ -73,29 +73,30 @@ impl Scene<'_> {
 }
 
 /// `silent` has each host that gave no report, with the reason.
-pub fn find(parts: &[Part], silent: &[(String, Excuse)], scene: &Scene) -> Vec<Suspect> {
-    let oddities = scene.oddities();
+pub fn find(parts: &[Part], silent: &[(String, NoAnswer)], context: &JobContext) -> Vec<Suspect> {
+    let unusual_activities = context.unusual_activities();
     let mut found = Vec::new();
     let node = |host: &str, reason: String| Suspect { host: host.into(), rank: None, pid: None, reason, task: None };
-    let blamed = silent.iter().filter(|(_, excuse)| excuse.blames_node);
-    found.extend(blamed.map(|(host, excuse)| (Weight::Silent, node(host, excuse.reason.clone()))));
+    let blamed = silent.iter().filter(|(_, no_answer)| no_answer.blames_node);
+    found.extend(blamed.map(|(host, no_answer)| (Weight::Silent, node(host, no_answer.reason.clone()))));
     for part in parts {
         if let Some((weight, reason)) = link_fault(part) {
             found.push((weight, node(part.host(), reason)));
-        } else if part.is_empty() && !part.blind && scene.held_up {
+        } else if part.is_empty() && !part.blind && context.held_up {
             found.push((Weight::Absent, node(part.host(), "has no RDMA process of the job".into())));
         }
         for rank in &part.ranks {
-            let (weight, reason) = match rank.activity.and_then(|activity| Some((activity, oddities.get(&activity)?))) {
-                Some((activity, (weight, others))) => {
-                    let library = rank.library.as_ref().map_or(String::new(), |library| format!(" in {library}"));
-                    (*weight, format!("{}{library}{others}", groups::verb(activity, 1)))
-                }
-                None if rank.visibility == Visibility::Unresponsive && !scene.suspended => {
-                    (Weight::Unresponsive, "does not answer".into())
-                }
-                None => continue,
-            };
+            let (weight, reason) =
+                match rank.activity.and_then(|activity| Some((activity, unusual_activities.get(&activity)?))) {
+                    Some((activity, (weight, others))) => {
+                        let library = rank.library.as_ref().map_or(String::new(), |library| format!(" in {library}"));
+                        (*weight, format!("{}{library}{others}", groups::verb(activity, 1)))
+                    }
+                    None if rank.visibility == Visibility::Unresponsive && !context.suspended => {
+                        (Weight::Unresponsive, "does not answer".into())
+                    }
+                    None => continue,
+                };
             found.push((weight, Suspect { rank: rank.rank, pid: Some(rank.pid), ..node(part.host(), reason) }));
         }
     }

@@ -4,6 +4,7 @@ pub mod activity;
 pub mod discovery;
 pub mod kernel_log;
 pub mod libraries;
+pub mod mountinfo;
 pub mod netlink;
 pub mod ports;
 pub mod proc;

@@ -5,6 +5,8 @@ use std::io::Read;
 use std::path::Path;
 use std::time::Duration;
 
+use procfs::FromRead;
+
 use crate::units::Pid;
 
 /// The kernel gives such a file whole in one read. Anything past 4 KiB is left out.
@@ -49,6 +51,13 @@ pub fn live_thread(pid: Pid) -> Pid {
     threads.into_iter().find(is_alive).map_or(pid, Pid)
 }
 
+/// Whether the process serves its UCX tree through the preloaded bridge. Never blocks, and never wakes it.
+pub fn has_bridge_thread(pid: Pid) -> bool {
+    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let mut names = threads.filter_map(|thread| std::fs::read(thread.path().join("comm")).ok());
+    names.any(|name| name == b"qpwatch-bridge\n")
+}
+
 /// One thread of a process.
 #[derive(Clone, Copy, Debug)]
 pub struct Task {
@@ -62,15 +71,21 @@ pub struct Stat {
     pub command: String,
     pub state: char,
     pub parent: u32,
-    flags: u64,
+    flags: u32,
     /// Counted in clock ticks, so a thread that wakes only briefly shows none.
     pub cpu: Duration,
     /// In clock ticks from boot.
     pub start: u64,
-    /// Bytes and threads, which change when it loads a library or starts to use one.
-    pub size: (u64, u64),
+    /// Changes when it loads a library or starts to use one.
+    pub size: Size,
     /// Differs after an exec, and for a new process with an old pid.
     pub image: [u64; 2],
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Size {
+    pub virtual_bytes: u64,
+    pub threads: i64,
 }
 
 impl Stat {
@@ -79,39 +94,37 @@ impl Stat {
     }
 
     fn parse(line: &str) -> Option<Self> {
-        let (command, rest) = line.split_once('(')?.1.rsplit_once(") ")?;
-        let fields: Vec<_> = rest.split(' ').take(24).collect();
-        // Numbered as in proc(5).
-        let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
+        let stat = procfs::process::Stat::from_read(line.as_bytes()).ok()?;
+        let cpu_ticks = stat.utime + stat.stime;
         Some(Self {
-            command: command.to_owned(),
-            state: rest.chars().next()?,
-            parent: field(4)? as u32,
-            flags: field(9)?,
-            cpu: Duration::from_millis((field(14)? + field(15)?) * 1000 / rustix::param::clock_ticks_per_second()),
-            start: field(22)?,
-            size: (field(23)?, field(20)?),
-            image: [field(22)?, field(26)?],
+            command: stat.comm,
+            state: stat.state,
+            parent: stat.ppid as u32,
+            flags: stat.flags,
+            cpu: Duration::from_millis(cpu_ticks * 1000 / procfs::ticks_per_second()),
+            start: stat.starttime,
+            size: Size { virtual_bytes: stat.vsize, threads: stat.num_threads },
+            image: [stat.starttime, stat.startcode],
         })
     }
 
     pub fn is_kernel_thread(&self) -> bool {
-        self.flags & libc::PF_KTHREAD as u64 != 0
+        self.flags & libc::PF_KTHREAD as u32 != 0
     }
 
     /// Whether it is a copy of its parent, with no program of its own.
     pub fn is_fork(&self) -> bool {
-        self.flags & libc::PF_FORKNOEXEC as u64 != 0
+        self.flags & libc::PF_FORKNOEXEC as u32 != 0
     }
 
     /// False for a thread that has ended, or is about to.
     pub fn has_memory(&self) -> bool {
-        self.size.0 > 0
+        self.size.virtual_bytes > 0
     }
 
     /// The first thread can end before the others.
     pub fn has_ended(&self) -> bool {
-        matches!(self.state, 'Z' | 'X') && self.size.1 <= 1
+        matches!(self.state, 'Z' | 'X') && self.size.threads <= 1
     }
 }
 
@@ -176,10 +189,23 @@ mod tests {
 
     #[test]
     fn a_command_cannot_forge_the_fields_behind_it() {
-        let line = "7 (a) Z 1 (\n) S 3 7 7 0 -1 4194560 1 0 0 0 5 6 0 0 20 0 2 0 900 4096 1 2 3 4\n";
+        let line =
+            "7 (a) Z 1 (\n) S 3 7 7 0 -1 4194560 1 0 0 0 5 6 0 0 20 0 2 0 900 4096 1 2 3 4 0 0 0 0 0 0 0 0 0 0\n";
         let stat = Stat::parse(line).unwrap();
         assert_eq!((stat.command.as_str(), stat.state, stat.parent), ("a) Z 1 (\n", 'S', 3));
-        assert_eq!((stat.cpu.as_millis(), stat.size, stat.image), (110, (4096, 2), [900, 3]));
+        assert_eq!(
+            (stat.cpu.as_millis(), stat.size, stat.image),
+            (110, Size { virtual_bytes: 4096, threads: 2 }, [900, 3])
+        );
         assert_eq!(Stat::parse("7 (cut) S 3"), None);
+    }
+
+    #[test]
+    fn a_thread_whose_name_is_not_utf8_has_a_stat() {
+        let named = std::thread::spawn(|| {
+            rustix::thread::set_name(c"rank\xff").unwrap();
+            Task { pid: Pid(std::process::id()), tid: rustix::thread::gettid().as_raw_pid() as u32 }.stat()
+        });
+        assert_eq!(named.join().unwrap().unwrap().command, "rank\u{fffd}");
     }
 }

@@ -82,8 +82,8 @@ impl Journal {
     }
 
     fn push(&self, entry: Entry) {
-        let tally = if self.queue.try_send(entry).is_ok() { &self.queued } else { &self.dropped };
-        tally.update(|count| count + 1);
+        let counter = if self.queue.try_send(entry).is_ok() { &self.queued } else { &self.dropped };
+        counter.update(|count| count + 1);
     }
 
     fn count_storms(&self, now: Time) {

@@ -6,7 +6,7 @@ mod judge;
 mod links;
 mod live;
 mod locate;
-mod print;
+pub mod print;
 mod reboots;
 pub mod report;
 pub(super) mod scan;

@@ -21,16 +21,16 @@ pub struct Crowded {
 }
 
 /// Counts by congestion value, and for each link its peak and its stages above the limit.
-pub struct Tally {
+pub struct CongestionCounts {
     total: Vec<u64>,
     stage: Vec<u64>,
     links: Vec<(u32, u64)>,
 }
 
-pub fn measure(routes: &Routes, slots: &[Option<usize>], limit: u32) -> Tally {
+pub fn measure(routes: &Routes, slots: &[Option<usize>], limit: u32) -> CongestionCounts {
     let threads = std::thread::available_parallelism().map_or(1, usize::from).min(8);
     let each = slots.len().div_ceil(threads).max(1024);
-    let mut sum = Tally::new(routes, slots);
+    let mut sum = CongestionCounts::new(routes, slots);
     std::thread::scope(|scope| {
         let start = |first: usize| scope.spawn(move || run(routes, slots, limit, first..slots.len().min(first + each)));
         for thread in (1..slots.len()).step_by(each).map(start).collect::<Vec<_>>() {
@@ -40,10 +40,11 @@ pub fn measure(routes: &Routes, slots: &[Option<usize>], limit: u32) -> Tally {
     sum
 }
 
-fn run(routes: &Routes, slots: &[Option<usize>], limit: u32, stages: Range<usize>) -> Tally {
+fn run(routes: &Routes, slots: &[Option<usize>], limit: u32, stages: Range<usize>) -> CongestionCounts {
     let ports = routes.port_count();
     let leaves: Vec<_> = slots.iter().map(|slot| slot.map(|host| routes.hosts[host].leaf as u16)).collect();
-    let (mut tally, mut flows, mut shares) = (Tally::new(routes, slots), Flows::new(routes, slots), Shares::default());
+    let (mut counts, mut flows, mut shares) =
+        (CongestionCounts::new(routes, slots), Flows::new(routes, slots), Shares::default());
     // A receiver's sender moves back by one slot in each stage. Its path stands until that takes it to another leaf.
     let every_sender: Vec<_> = (0..slots.len()).collect();
     let is_last_of_leaf = |sender: &usize| leaves[*sender] != leaves[(sender + 1) % slots.len()];
@@ -62,16 +63,16 @@ fn run(routes: &Routes, slots: &[Option<usize>], limit: u32, stages: Range<usize
             ones -= u64::from(value != 1);
             if value > 1 {
                 (above_one, peak) = (above_one + 1, peak.max(value));
-                tally.total[value as usize] += 1;
-                let (highest, stages) = &mut tally.links[link as usize];
+                counts.total[value as usize] += 1;
+                let (highest, stages) = &mut counts.links[link as usize];
                 (*highest, *stages) = (value.max(*highest), *stages + u64::from(value > limit));
             }
         }
-        tally.total[0] += ports - ones - above_one;
-        tally.total[1] += ones;
-        tally.stage[peak as usize] += 1;
+        counts.total[0] += ports - ones - above_one;
+        counts.total[1] += ones;
+        counts.stage[peak as usize] += 1;
     }
-    tally
+    counts
 }
 
 /// The paths of one stage, by receiving slot.
@@ -115,7 +116,7 @@ impl Flows {
     }
 }
 
-impl Tally {
+impl CongestionCounts {
     fn new(routes: &Routes, slots: &[Option<usize>]) -> Self {
         Self {
             total: vec![0; slots.len() + 1],

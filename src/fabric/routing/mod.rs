@@ -4,7 +4,7 @@ pub(super) mod congestion;
 mod files;
 pub(super) mod log;
 pub(super) mod order;
-mod print;
+pub mod print;
 pub(super) mod routes;
 mod shape;
 mod shares;
@@ -111,9 +111,9 @@ impl Report {
     }
 
     fn check_balance(&mut self, routes: &Routes, order: &Order, adaptive: bool) {
-        let tally = congestion::measure(routes, &order.slots, self.max_congestion);
-        self.worst_links = tally.worst(routes);
-        (self.total, self.stage) = (tally.total(), tally.stage());
+        let counts = congestion::measure(routes, &order.slots, self.max_congestion);
+        self.worst_links = counts.worst(routes);
+        (self.total, self.stage) = (counts.total(), counts.stage());
         // Against a stale order even a sound tree is congested.
         if let Some(worst) = self.worst_links.first().filter(|_| !self.stale_order) {
             let links = count(self.worst_links.len() as u64, "link");

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{Described, NodeType, Topology};
+use super::{Described, NodeType, Topology, port_list};
 use crate::fabric::ids::Guid;
 use crate::fabric::input::{Input, after, quoted, word_after};
 use crate::fabric::rate::Rate;
@@ -15,57 +15,54 @@ struct Cable<'a> {
     rate: Option<Rate>,
 }
 
-impl Topology {
-    pub fn read(input: Input) -> Result<Self> {
-        let mut topology = Self::default();
-        let (mut record, mut origin) = (None::<String>, None);
-        let mut system = None;
-        let end = input.lines(LIMIT_MIB, |line| {
-            let text = line.text;
-            if after(text, "{ ").is_some() && text.contains(" Ports:") {
-                let cable = listed_cable(text).context("a cable's line is cut or damaged")?;
-                topology.connect(cable.near, cable.far, cable.rate)?;
-            } else if let Some(guid) = word_after(text, "# Initiated from node ") {
-                origin = Guid::parse(guid);
-            } else if after(text, "vendid=").is_some() {
-                // A node's record starts here, and need not give a system.
-                system = None;
-            } else if let Some(guid) = word_after(text, "sysimgguid=") {
-                system = Guid::parse(guid);
-            } else if let Some((head, _)) = node_id(text) {
-                if head.contains('[') && head.trim_end().ends_with([']', ')']) {
-                    let cable = record.as_deref().and_then(|record| discovered_cable(record, text));
-                    let cable = cable.context("a port's line is cut or damaged")?;
-                    topology.connect(Described { system, ..cable.near }, cable.far, cable.rate)?;
-                } else {
-                    record = Some(text.into());
-                }
-            } else if record.is_none() {
-                topology.take_port_line(text)?;
+pub fn read(input: Input) -> Result<Topology> {
+    let mut topology = Topology::default();
+    let (mut record, mut origin) = (None::<String>, None);
+    let mut system = None;
+    let end = input.lines(LIMIT_MIB, |line| {
+        let text = line.text;
+        if after(text, "{ ").is_some() && text.contains(" Ports:") {
+            let cable = listed_cable(text).context("a cable's line is cut or damaged")?;
+            topology.connect(cable.near, cable.far, cable.rate)?;
+        } else if let Some(guid) = word_after(text, "# Initiated from node ") {
+            origin = Guid::parse(guid);
+        } else if after(text, "vendid=").is_some() {
+            // A node's record starts here, and need not give a system.
+            system = None;
+        } else if let Some(guid) = word_after(text, "sysimgguid=") {
+            system = Guid::parse(guid);
+        } else if let Some((head, _)) = node_id(text) {
+            if head.contains('[') && head.trim_end().ends_with([']', ')']) {
+                let cable = record.as_deref().and_then(|record| discovered_cable(record, text));
+                let cable = cable.context("a port's line is cut or damaged")?;
+                topology.connect(Described { system, ..cable.near }, cable.far, cable.rate)?;
+            } else {
+                record = Some(text.into());
             }
-            Ok(())
-        })?;
-        ensure!(
-            !topology.nodes.is_empty(),
-            "{end}: no cable found; expected a .lst file or the text that ibnetdiscover prints"
-        );
-        topology.origin = origin.and_then(|guid| topology.find(guid));
-        topology.exclude_parts_of_switches();
-
-        // A cable is listed from both ends, except by ibdiagnet, which lists at least an adapter's only once.
-        let ports =
-            || topology.nodes.iter().flat_map(|node| node.cables().map(move |(number, port)| (node, number, port)));
-        let twice = ports().any(|(node, _, port)| {
-            (!node.is_switch || end.file.contains("opensm-subnet"))
-                && port.listed
-                && topology.port(port.peer).is_some_and(|far| far.listed)
-        });
-        let from_ibnetdiscover = record.is_some() || topology.lacks_node_guids;
-        if let Some((node, number, _)) = ports().find(|(_, _, port)| !port.listed && (twice || from_ibnetdiscover)) {
-            bail!("{end}: the file is cut, as it lacks the line for {} port {number}", node.name);
+        } else if record.is_none() {
+            port_list::take_port_line(&mut topology, text)?;
         }
-        Ok(topology)
+        Ok(())
+    })?;
+    ensure!(
+        !topology.nodes.is_empty(),
+        "{end}: no cable found; expected a .lst file or the text that ibnetdiscover prints"
+    );
+    topology.origin = origin.and_then(|guid| topology.find(guid));
+    topology.exclude_parts_of_switches();
+
+    // A cable is listed from both ends, except by ibdiagnet, which lists at least an adapter's only once.
+    let ports = || topology.nodes.iter().flat_map(|node| node.cables().map(move |(number, port)| (node, number, port)));
+    let twice = ports().any(|(node, _, port)| {
+        (!node.is_switch || end.file.contains("opensm-subnet"))
+            && port.listed
+            && topology.port(port.peer).is_some_and(|far| far.listed)
+    });
+    let from_ibnetdiscover = record.is_some() || topology.lacks_node_guids;
+    if let Some((node, number, _)) = ports().find(|(_, _, port)| !port.listed && (twice || from_ibnetdiscover)) {
+        bail!("{end}: the file is cut, as it lacks the line for {} port {number}", node.name);
     }
+    Ok(topology)
 }
 
 /// `{ CA Ports:01 … {name} LID:0002 PN:01 } { SW … } PHY=4x LOG=ACT SPD=2.5`

@@ -8,6 +8,7 @@ use std::collections::{HashMap, VecDeque};
 use anyhow::{Result, ensure};
 
 use super::ids::{End, Guid, Name, PortNum};
+use super::input::Input;
 use super::names::Names;
 use super::rate::Rate;
 
@@ -78,6 +79,10 @@ impl Node {
 }
 
 impl Topology {
+    pub fn read(input: Input) -> Result<Self> {
+        formats::read(input)
+    }
+
     pub fn find(&self, guid: Guid) -> Option<usize> {
         self.by_guid.get(&guid).copied()
     }

@@ -8,30 +8,28 @@ use super::{Described, NodeType, Topology};
 use crate::fabric::ids::Guid;
 use crate::fabric::rate::Rate;
 
-impl Topology {
-    /// Passes over a line of any other form.
-    pub(super) fn take_port_line(&mut self, line: &str) -> Result<()> {
-        const DAMAGED: &str = "a port's line is cut or damaged";
+/// Passes over a line of any other form.
+pub fn take_port_line(topology: &mut Topology, line: &str) -> Result<()> {
+    const DAMAGED: &str = "a port's line is cut or damaged";
 
-        let (head, names) = line.split_once('\'').unwrap_or((line, ""));
-        let words: Vec<_> = head.split_ascii_whitespace().collect();
-        // A log prefix may come first.
-        let Some((start, near)) = (0..words.len()).find_map(|at| Some((at, end(&words[at..])?))) else {
-            return Ok(());
-        };
-        self.lacks_node_guids = true;
-        let rest = &words[start + 4..];
-        let Some(dash) = rest.iter().position(|word| *word == "-") else {
-            // A port without a cable.
-            ensure!(names.contains('\''), DAMAGED);
-            return Ok(());
-        };
-        let far = end(&rest[dash + 1..]).context(DAMAGED)?;
-        let (near_name, far_name) =
-            names.rsplit_once("' )").and_then(|(names, _)| names.split_once("' - '")).context(DAMAGED)?;
-        let rate = Rate::parse(&rest[..dash].join(" "));
-        self.connect(Described { name: near_name, ..near }, Described { name: far_name, ..far }, rate)
-    }
+    let (head, names) = line.split_once('\'').unwrap_or((line, ""));
+    let words: Vec<_> = head.split_ascii_whitespace().collect();
+    // A log prefix may come first.
+    let Some((start, near)) = (0..words.len()).find_map(|at| Some((at, end(&words[at..])?))) else {
+        return Ok(());
+    };
+    topology.lacks_node_guids = true;
+    let rest = &words[start + 4..];
+    let Some(dash) = rest.iter().position(|word| *word == "-") else {
+        // A port without a cable.
+        ensure!(names.contains('\''), DAMAGED);
+        return Ok(());
+    };
+    let far = end(&rest[dash + 1..]).context(DAMAGED)?;
+    let (near_name, far_name) =
+        names.rsplit_once("' )").and_then(|(names, _)| names.split_once("' - '")).context(DAMAGED)?;
+    let rate = Rate::parse(&rest[..dash].join(" "));
+    topology.connect(Described { name: near_name, ..near }, Described { name: far_name, ..far }, rate)
 }
 
 /// From a node's type, a LID, a port's number and its GUID. The name is left empty.

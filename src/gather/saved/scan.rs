@@ -93,7 +93,7 @@ fn read_object(text: &str) -> (Object, usize) {
     };
     let has = |field| value.get(field).is_some();
     let object = if has("schema") && has("processes") && !has("event") {
-        checked(NodeReport::salvage(value))
+        checked(NodeReport::read_leniently(value))
     } else if has("op") || has("summaries") {
         Object::Harmless
     } else {

@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use super::pulse;
+use super::proc_fd_cache;
+use crate::node::mountinfo;
 use crate::node::proc::{self, Task};
 use crate::units::Pid;
 
@@ -14,13 +15,13 @@ struct Hierarchy {
 }
 
 static FREEZER_V1: LazyLock<Option<Hierarchy>> =
-    LazyLock::new(|| Hierarchy::find(|mount| mount.fs_type == "cgroup" && mount.super_options.contains_key("freezer")));
+    LazyLock::new(|| Hierarchy::find(|mount| mount.fs_type == "cgroup" && mount.has_option("freezer")));
 static UNIFIED: LazyLock<Option<Hierarchy>> = LazyLock::new(|| Hierarchy::find(|mount| mount.fs_type == "cgroup2"));
 
 impl Hierarchy {
-    fn find(wanted: impl Fn(&procfs::process::MountInfo) -> bool) -> Option<Self> {
-        let mount = procfs::process::Process::myself().ok()?.mountinfo().ok()?.into_iter().find(wanted)?;
-        Some(Self { root: mount.root.into(), mount_point: mount.mount_point })
+    fn find(wanted: impl Fn(&mountinfo::Entry) -> bool) -> Option<Self> {
+        let mount = mountinfo::own().ok()?.find(wanted)?;
+        Some(Self { root: mount.root, mount_point: mount.point })
     }
 
     fn read(&self, group: &str, file: &str) -> Option<String> {
@@ -32,24 +33,24 @@ impl Hierarchy {
 
 /// Whether the process is stopped by a signal or a tracer, or frozen by its cgroup.
 pub fn is_frozen(pid: Pid) -> bool {
-    holder(pid).is_some()
+    freeze_reason(pid).is_some()
 }
 
 /// What holds the process, in words.
-pub fn holder(pid: Pid) -> Option<&'static str> {
+pub fn freeze_reason(pid: Pid) -> Option<&'static str> {
     let mut task = Task::main(pid);
-    let mut state = pulse::state(task)?;
+    let mut state = proc_fd_cache::state(task)?;
     if state == 'Z' {
         // The main thread can end before the others.
         task.tid = proc::live_thread(pid).0;
-        state = pulse::state(task)?;
+        state = proc_fd_cache::state(task)?;
     }
     let may_be_frozen = match state {
         'T' => return Some("stopped by a signal"),
         't' => return Some("stopped by a tracer"),
         // Linux 6.1 to 6.12 shows a thread in the old freezer as running, but with a place where it sleeps.
-        'R' => FREEZER_V1.is_some() && pulse::wchan(task).is_some(),
-        'S' => pulse::wchan(task).is_none_or(|place| place.contains("freez") || place.contains("signal")),
+        'R' => FREEZER_V1.is_some() && proc_fd_cache::wchan(task).is_some(),
+        'S' => proc_fd_cache::wchan(task).is_none_or(|place| place.contains("freez") || place.contains("signal")),
         _ => true,
     };
     (may_be_frozen && in_frozen_group(task)).then_some("frozen by its cgroup")

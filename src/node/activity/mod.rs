@@ -1,27 +1,27 @@
 //! What a process is doing, seen without stopping or tracing it. `docs/activity.md` has the rules.
 
 mod asleep;
+mod cache;
 mod descriptors;
 mod file_wait;
 mod frozen;
 mod io;
-mod memory;
-mod pulse;
+mod proc_fd_cache;
+mod sample_counts;
 mod sampler;
 mod stack;
-mod survey;
-mod tally;
 #[cfg(test)]
 mod tests;
+mod thread_profile;
 mod verdict;
 
 use std::io::ErrorKind;
 
+use self::cache::CacheEntry;
 pub use self::frozen::is_frozen;
 use self::io::Totals;
-use self::memory::Memory;
 pub use self::sampler::try_perf;
-use self::survey::Survey;
+use self::thread_profile::ThreadProfile;
 use crate::report::Activity;
 use crate::units::Pid;
 use crate::watch::readings::ActivityReading;
@@ -33,7 +33,7 @@ pub fn observe(pid: Pid) -> ActivityReading {
         std::thread::sleep(std::time::Duration::from_millis(look));
         is_frozen(pid)
     };
-    if let Some(holder) = frozen::holder(pid).filter(|_| (1..6).all(held_throughout)) {
+    if let Some(holder) = frozen::freeze_reason(pid).filter(|_| (1..6).all(held_throughout)) {
         return ActivityReading { activity: Activity::Stopped, ..unknown(format!("it is {holder}")) };
     }
     watch(pid).unwrap_or_else(|error| {
@@ -51,14 +51,14 @@ pub fn unanswered() -> ActivityReading {
 }
 
 fn watch(pid: Pid) -> std::io::Result<ActivityReading> {
-    let mut survey = Survey::new(pid)?;
-    let mut memory = Memory::recall(pid, survey.threads.first().ok_or(ErrorKind::NotFound)?.task)?;
-    let before = memory.io.filter(Totals::is_recent).or_else(|| Totals::read(pid, &survey.helpers));
-    survey.run(&mut memory.code);
-    memory.io = Totals::read(pid, &survey.helpers);
-    let rate = memory.io.zip(before).and_then(|(now, before)| now.rate_since(&before));
-    let reading = verdict::judge(pid, &survey, &memory.code.map, rate);
-    memory.keep(pid);
+    let mut profile = ThreadProfile::new(pid)?;
+    let mut cached = CacheEntry::take(pid, profile.threads.first().ok_or(ErrorKind::NotFound)?.task)?;
+    let before = cached.io.filter(Totals::is_recent).or_else(|| Totals::read(pid, &profile.helpers));
+    profile.run(&mut cached.code);
+    cached.io = Totals::read(pid, &profile.helpers);
+    let rate = cached.io.zip(before).and_then(|(now, before)| now.rate_since(&before));
+    let reading = verdict::judge(pid, &profile, &cached.code.map, rate);
+    cached.keep(pid);
     Ok(reading)
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::descriptors::Descriptors;
-use super::survey::{MAX_THREADS, Survey, Thread};
+use super::thread_profile::{MAX_THREADS, Thread, ThreadProfile};
 use super::{asleep, sampler, stack};
 use crate::node::libraries::{CodeMap, Kind, Library};
 use crate::node::proc::live_thread;
@@ -47,12 +47,12 @@ impl Sign {
 }
 
 /// `io_rate` is in bytes a second, if the process moves file data.
-pub fn judge(pid: Pid, survey: &Survey, map: &CodeMap, io_rate: Option<f64>) -> ActivityReading {
+pub fn judge(pid: Pid, profile: &ThreadProfile, map: &CodeMap, io_rate: Option<f64>) -> ActivityReading {
     let mut descriptors = Descriptors::new(live_thread(pid));
     // Where only one thread runs, the I/O is that thread's, and explains it without any sample.
-    let explained = io_rate.is_some() && survey.threads.iter().filter(|thread| thread.runs()).count() == 1;
+    let explained = io_rate.is_some() && profile.threads.iter().filter(|thread| thread.runs()).count() == 1;
     let mut signs = Vec::new();
-    for thread in &survey.threads {
+    for thread in &profile.threads {
         let awake = awake(thread, map, explained);
         let at_rest = match thread.state {
             _ if thread.busy => None,
@@ -63,7 +63,7 @@ pub fn judge(pid: Pid, survey: &Survey, map: &CodeMap, io_rate: Option<f64>) -> 
     }
     let moves = |rate: f64| Sign::new(Doing::Io, None, format!("reads or writes {:.1} MB/s", rate / 1e6));
     signs.extend(io_rate.map(|rate| (None, moves(rate))));
-    if survey.cut_off {
+    if profile.cut_off {
         signs.push((
             None,
             Sign::new(Doing::Undecided, None, format!("has more than the limit of {MAX_THREADS} threads")),
@@ -99,21 +99,21 @@ pub fn judge(pid: Pid, survey: &Survey, map: &CodeMap, io_rate: Option<f64>) -> 
 
 /// What the thread does while it has the CPU, if that matters.
 fn awake(thread: &Thread, map: &CodeMap, explained: bool) -> Option<Sign> {
-    let tally = &thread.tally;
+    let counts = &thread.counts;
     let in_gpu = |library: &Library| library.kind == Kind::Gpu;
     if thread.polls() {
-        let library = tally.top(Library::is_ucx).or(tally.top(Library::communicates));
+        let library = counts.top(Library::is_ucx).or(counts.top(Library::communicates));
         let manner = if thread.busy { "polls" } else { "polls between naps" };
-        let words = format!("{manner}: {} in communication libraries", tally.share(Library::communicates));
-        let (works, gpu) = (thread.busy && tally.mostly_works(), tally.is_mostly(Kind::Gpu));
+        let words = format!("{manner}: {} in communication libraries", counts.share(Library::communicates));
+        let (works, gpu) = (thread.busy && counts.mostly_works(), counts.is_mostly(Kind::Gpu));
         return Some(Sign { works, gpu, ..Sign::new(Doing::Polling, library, words) });
     }
-    if tally.is_mostly(Kind::Gpu) {
+    if counts.is_mostly(Kind::Gpu) {
         let is_its_own = stack::origin(thread.task, map, None).is_some_and(|origin| in_gpu(&origin));
-        let words = format!("spins in a GPU runtime: {}", tally.share(in_gpu));
-        return (thread.busy && !is_its_own).then(|| Sign::new(Doing::Gpu, tally.top(in_gpu), words));
+        let words = format!("spins in a GPU runtime: {}", counts.share(in_gpu));
+        return (thread.busy && !is_its_own).then(|| Sign::new(Doing::Gpu, counts.top(in_gpu), words));
     }
-    let seen = tally.rules_out_polling() || thread.ticks >= TICKS_IN_KERNEL;
+    let seen = counts.rules_out_polling() || thread.ticks >= TICKS_IN_KERNEL;
     if !seen && thread.runs() && !explained {
         let could_wait = map.has(|library| library.communicates() || in_gpu(library));
         let words = match &thread.refusal {
@@ -130,9 +130,9 @@ fn awake(thread: &Thread, map: &CodeMap, explained: bool) -> Option<Sign> {
     if !thread.busy {
         return None;
     }
-    if tally.is_mostly(Kind::Barrier) {
-        return Some(Sign::new(Doing::Sleeping, tally.top(|code| code.kind == Kind::Barrier), "idles at a barrier"));
+    if counts.is_mostly(Kind::Barrier) {
+        return Some(Sign::new(Doing::Sleeping, counts.top(|code| code.kind == Kind::Barrier), "idles at a barrier"));
     }
-    let words = format!("computes: {} in communication libraries", tally.share(Library::communicates));
-    Some(Sign::new(Doing::Computing, tally.top(|library| library.kind == Kind::Application), words))
+    let words = format!("computes: {} in communication libraries", counts.share(Library::communicates));
+    Some(Sign::new(Doing::Computing, counts.top(|library| library.kind == Kind::Application), words))
 }

@@ -10,7 +10,7 @@ use super::Ids;
 use super::labels::{Environment, Labels};
 use super::slurm_cgroup;
 use crate::node::libraries::{CodeMap, Library};
-use crate::node::proc::{Stat, live_thread, numbered};
+use crate::node::proc::{Stat, has_bridge_thread, live_thread, numbered};
 use crate::units::Pid;
 
 const LARGEST_ENVIRONMENT: u64 = 8 << 20;
@@ -21,7 +21,7 @@ const MOST_DESCRIPTORS: usize = 4096;
 pub fn is_exiting(pid: Pid) -> bool {
     let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
     let mut stats = threads.filter_map(|thread| Stat::read(Pid(thread.file_name().to_str()?.parse().ok()?))).peekable();
-    stats.peek().is_some() && stats.all(|stat| stat.size.0 == 0)
+    stats.peek().is_some() && stats.all(|stat| !stat.has_memory())
 }
 
 /// Who a process is and where it lives. None of this can block.
@@ -82,7 +82,7 @@ impl Details {
         let thread = live_thread(pid);
         let open = open_devices(thread, sysfs);
         let devices = device_names(&open, sysfs);
-        let bridge = ucx != Some(false) && crate::bridge::listens(pid);
+        let bridge = ucx != Some(false) && has_bridge_thread(pid);
         // The bridge starts with UCX. Until then, whatever opened a device is another library, such as NCCL.
         let only_links_ucx = bridge_loaded && !bridge && !devices.is_empty() && !has(&["libuct_ib"]);
         let ucx = ucx.map(|is_mapped| is_mapped && !only_links_ucx);

@@ -1,12 +1,12 @@
 //! Finding every process that uses UCX or RDMA, and the tree of each.
 
-mod census;
 mod container;
 mod exclusions;
 mod inspect;
 mod labels;
 mod mounts;
 mod parents;
+mod process_table;
 mod slurm_cgroup;
 mod targets;
 mod trees;
@@ -16,11 +16,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use self::census::Census;
 pub use self::inspect::is_exiting;
 pub use self::labels::{JOB_VARIABLES, surrounding_job};
 use self::mounts::Mounts;
 use self::parents::Parents;
+use self::process_table::ProcessTable;
 use self::targets::Matcher;
 use crate::report::{Finding, Source};
 use crate::sys::pool::Pool;
@@ -80,7 +80,7 @@ pub struct Ids {
 pub struct Discovery {
     search: Search,
     pool: Pool,
-    census: Census,
+    processes: ProcessTable,
     mounts: Mounts,
     parents: Parents,
     matcher: Matcher,
@@ -95,7 +95,7 @@ impl Discovery {
     pub fn new(search: Search, wake: impl Fn() + Send + Sync + 'static) -> Self {
         Self {
             pool: Pool::default(),
-            census: Census::new(),
+            processes: ProcessTable::new(),
             mounts: Mounts::default(),
             parents: Parents::new(wake),
             matcher: Matcher::new(&search),
@@ -118,22 +118,22 @@ impl Discovery {
     /// One round. `None` when nothing can have changed, which is cheap to tell.
     pub fn search(&mut self) -> Option<Findings> {
         self.round += 1;
-        self.census.job_variables.clone_from(&self.search.job_variables);
+        self.processes.job_variables.clone_from(&self.search.job_variables);
         let whole_node = self.search.parents.is_empty();
         let mut changed = std::mem::take(&mut self.changed);
         changed |= self.parents.update(&self.search.parents, &self.pool);
-        changed |= self.census.update(whole_node, self.parents.pids(), &self.pool, &self.search.sysfs);
-        changed |= self.mounts.update(&self.census, &self.matcher, whole_node);
-        changed |= self.matcher.update_exclusions(&self.census);
-        changed |= self.census.take_pulses(self.round);
-        changed |= self.orphans && !self.census.visited.is_empty();
+        changed |= self.processes.update(whole_node, self.parents.pids(), &self.pool, &self.search.sysfs);
+        changed |= self.mounts.update(&self.processes, &self.matcher, whole_node);
+        changed |= self.matcher.update_exclusions(&self.processes);
+        changed |= self.processes.check_liveness(self.round);
+        changed |= self.orphans && !self.processes.visited.is_empty();
         if !changed {
             return None;
         }
-        let mut findings = self.matcher.findings(&self.census, &self.mounts, &self.parents, &self.search);
+        let mut findings = self.matcher.findings(&self.processes, &self.mounts, &self.parents, &self.search);
         // A wrapper may have become the real program, with another environment, since it was looked at.
-        if self.census.follow(&findings.targets, &self.pool, &self.search.sysfs) {
-            findings = self.matcher.findings(&self.census, &self.mounts, &self.parents, &self.search);
+        if self.processes.follow(&findings.targets, &self.pool, &self.search.sysfs) {
+            findings = self.matcher.findings(&self.processes, &self.mounts, &self.parents, &self.search);
         }
         self.orphans = findings.targets.iter().any(|target| !target.facts.alive && target.address.is_some());
         Some(findings)

@@ -1,22 +1,20 @@
 //! FUSE mounts in every mount namespace, from `mountinfo`, which touches none of them.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read, Seek};
-use std::os::unix::ffi::OsStringExt;
+use std::io::{Read, Seek};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::Ids;
-use super::census::Census;
+use super::process_table::ProcessTable;
 use super::targets::Matcher;
+use crate::node::mountinfo;
 use crate::node::proc::live_thread;
 use crate::units::Pid;
 
-const LARGEST_TABLE: u64 = 64 << 20;
 /// Between readings of another namespace's table: while it has a UCX process with no tree, and otherwise.
 const WHILE_AWAITED: Duration = Duration::from_secs(1);
 const WHILE_IN_USE: Duration = Duration::from_secs(10);
@@ -46,20 +44,18 @@ pub struct Mounts {
 
 impl Mounts {
     /// Says whether any table has changed.
-    pub fn update(&mut self, census: &Census, matcher: &Matcher, whole_node: bool) -> bool {
+    pub fn update(&mut self, processes: &ProcessTable, matcher: &Matcher, whole_node: bool) -> bool {
         let mut changed = self.update_own();
-        if !whole_node
-            || census.visited.is_empty()
-                && self.foreign.values().all(|table| table.1.is_empty())
-                && !matcher.awaits_any()
-        {
+        let has_foreign_mounts = self.foreign.values().any(|(_, mounts)| !mounts.is_empty());
+        let may_have_changed = !processes.visited.is_empty() || has_foreign_mounts || matcher.awaits_any();
+        if !whole_node || !may_have_changed {
             return changed;
         }
         // A table shows what is below its reader's root, so the process that matters most is asked.
         let mut viewers: BTreeMap<u64, (bool, bool, Pid)> = BTreeMap::new();
-        for (pid, entry) in &census.entries {
+        for (pid, entry) in &processes.entries {
             let Some(namespace) =
-                entry.identity.mount_namespace.filter(|namespace| Some(*namespace) != census.own.mount_namespace)
+                entry.identity.mount_namespace.filter(|namespace| Some(*namespace) != processes.own.mount_namespace)
             else {
                 continue;
             };
@@ -75,7 +71,7 @@ impl Mounts {
             let known = self.foreign.get(&namespace);
             let due = known.is_none_or(|(read, mounts)| match read.elapsed() {
                 age if awaited => age >= WHILE_AWAITED / 2,
-                age => census.visited.contains(&namespace) || !mounts.is_empty() && age >= WHILE_IN_USE,
+                age => processes.visited.contains(&namespace) || !mounts.is_empty() && age >= WHILE_IN_USE,
             });
             let Some(table) =
                 due.then(|| File::open(format!("/proc/{}/mountinfo", live_thread(viewer))).ok()).flatten()
@@ -109,40 +105,25 @@ impl Mounts {
 
 /// The FUSE mounts of one table that no later one covers.
 fn parse(table: impl Read) -> Vec<Mount> {
-    let lines = BufReader::new(table.take(LARGEST_TABLE)).split(b'\n').map_while(Result::ok);
-    let uppermost: BTreeMap<_, _> =
-        lines.filter_map(|line| parse_line(&line)).map(|mount| (mount.point.clone(), mount)).collect();
+    let mounts = mountinfo::parse(table).filter_map(fuse_mount);
+    let uppermost: BTreeMap<_, _> = mounts.map(|mount| (mount.point.clone(), mount)).collect();
     uppermost.into_values().collect()
 }
 
-fn parse_line(line: &[u8]) -> Option<Mount> {
-    let fields: Vec<_> = line.split(|byte| *byte == b' ').collect();
-    let rest = 6 + fields.get(6..)?.iter().position(|field| *field == b"-")?;
-    let text = |at: usize| fields.get(at).map(|field| String::from_utf8_lossy(field));
-    let (kind, source, options) =
-        (text(rest + 1).filter(|kind| kind.starts_with("fuse"))?, text(rest + 2)?, text(rest + 3)?);
-    let option = |name| options.split(',').find_map(|option| option.strip_prefix(name)?.parse().ok());
-    let point = PathBuf::from(unescape(fields[4]));
-    let named = source.rsplit_once("pid:").and_then(|(_, pid)| pid.parse().ok());
-    Some(Mount {
-        id: text(0)?.parse().ok()?,
-        device: text(2)?.into_owned(),
-        ucx: kind == "fuse.ucx_vfs" && fields[3] == b"/",
-        pid: named.or_else(|| point.file_name()?.to_str()?.parse().ok()),
-        of_daemon: source.starts_with("ucx_vfs@"),
-        ids: Ids { uid: option("user_id=")?, gid: option("group_id=")? },
-        point,
-    })
-}
-
-/// The kernel writes a space, a tab, a line break and a backslash as three octal digits.
-fn unescape(field: &[u8]) -> OsString {
-    let mut pieces = field.split(|byte| *byte == b'\\');
-    let mut path = pieces.next().unwrap_or_default().to_vec();
-    for (digits, rest) in pieces.filter_map(|piece| piece.split_at_checked(3)) {
-        path.extend(u8::from_str_radix(&String::from_utf8_lossy(digits), 8).iter().chain(rest));
+fn fuse_mount(entry: mountinfo::Entry) -> Option<Mount> {
+    if !entry.fs_type.starts_with("fuse") {
+        return None;
     }
-    OsString::from_vec(path)
+    let pid_in_source = entry.source.rsplit_once("pid:").and_then(|(_, pid)| pid.parse().ok());
+    Some(Mount {
+        id: entry.id,
+        ucx: entry.fs_type == "fuse.ucx_vfs" && entry.root.as_os_str() == "/",
+        pid: pid_in_source.or_else(|| entry.point.file_name()?.to_str()?.parse().ok()),
+        of_daemon: entry.source.starts_with("ucx_vfs@"),
+        ids: Ids { uid: entry.numeric_option("user_id")?, gid: entry.numeric_option("group_id")? },
+        device: entry.device,
+        point: entry.point,
+    })
 }
 
 #[cfg(test)]

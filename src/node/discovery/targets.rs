@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use super::census::{Census, Entry};
 use super::exclusions::ExcludedUsers;
 use super::inspect::Details;
 use super::mounts::Mounts;
 use super::parents::Parents;
+use super::process_table::{Entry, ProcessTable};
 use super::trees::{Tree, mounted_trees, named_trees};
 use super::{Address, Findings, Key, Search, Target, container};
 use crate::report::text::count;
@@ -49,8 +49,8 @@ impl Matcher {
     }
 
     /// Says whether another set of users is excluded now.
-    pub fn update_exclusions(&mut self, census: &Census) -> bool {
-        self.excluded.update(census.entries.values().map(|entry| entry.identity.ids.uid))
+    pub fn update_exclusions(&mut self, processes: &ProcessTable) -> bool {
+        self.excluded.update(processes.entries.values().map(|entry| entry.identity.ids.uid))
     }
 
     pub fn awaits(&self, pid: Pid) -> bool {
@@ -61,16 +61,22 @@ impl Matcher {
         !self.awaited.is_empty()
     }
 
-    pub fn findings(&mut self, census: &Census, mounts: &Mounts, parents: &Parents, search: &Search) -> Findings {
+    pub fn findings(
+        &mut self,
+        processes: &ProcessTable,
+        mounts: &Mounts,
+        parents: &Parents,
+        search: &Search,
+    ) -> Findings {
         let mut blind_spots = self.excluded.blind_spots();
         let whole_node = search.parents.is_empty();
         let mut trees = if whole_node {
-            mounted_trees(census, mounts)
+            mounted_trees(processes, mounts)
         } else {
-            named_trees(census, mounts, parents, &mut blind_spots)
+            named_trees(processes, mounts, parents, &mut blind_spots)
         };
         let with_tree: BTreeSet<_> = trees.iter().filter(|tree| tree.process.is_some()).map(|tree| tree.pid).collect();
-        let others = census
+        let others = processes
             .entries
             .iter()
             .filter(|(pid, entry)| whole_node && !with_tree.contains(pid) && entry.stat.command != "ucx_vfs");
@@ -79,7 +85,7 @@ impl Matcher {
             let Some(details) = entry.details.as_ref().filter(|details| details.uses_rdma()) else { continue };
             if details.bridge {
                 trees.push(bridge_of(pid, entry));
-            } else if has_queues_to_miss(entry, details, census) {
+            } else if has_queues_to_miss(entry, details, processes) {
                 targets.push(Target {
                     key: Key { pid, start: entry.stat.start, tree: "".into() },
                     facts: self.facts(pid, entry, Access::Nothing, search),
@@ -106,7 +112,7 @@ impl Matcher {
                 "unmount those that are not in use",
             ));
         }
-        if let hidden @ [first, ..] = &census.hidden().collect::<Vec<_>>()[..] {
+        if let hidden @ [first, ..] = &processes.hidden().collect::<Vec<_>>()[..] {
             let text =
                 format!("{} (pid {first}) whose files in /proc do not answer", count(hidden.len() as u64, "process"));
             blind_spots.push(Finding::blind_spot(text, "look for a hung file system"));
@@ -225,11 +231,11 @@ fn bridge_of(pid: Pid, entry: &Entry) -> Tree<'_> {
 }
 
 /// For a process with no tree.
-fn has_queues_to_miss(entry: &Entry, details: &Details, census: &Census) -> bool {
+fn has_queues_to_miss(entry: &Entry, details: &Details, processes: &ProcessTable) -> bool {
     // The bridge comes to life with UCX's first thread, before which there is no queue.
     let early = details.bridge_loaded && details.ucx == Some(true) && details.devices.is_empty();
     // A forked helper, such as a data loader's, holds its parent's libraries and devices, and uses neither.
-    let parent = census.entries.get(&Pid(entry.stat.parent)).and_then(|parent| parent.details.as_ref());
+    let parent = processes.entries.get(&Pid(entry.stat.parent)).and_then(|parent| parent.details.as_ref());
     let is_helper = details.only_inherits && parent.is_some_and(|parent| parent.ucx == details.ucx);
     !early && !is_helper
 }

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use super::Ids;
-use super::census::{Census, Entry};
 use super::mounts::{Mount, Mounts};
 use super::parents::Parents;
+use super::process_table::{Entry, ProcessTable};
 use crate::node::proc::live_thread;
 use crate::report::{Finding, Source};
 use crate::units::Pid;
@@ -31,12 +31,12 @@ fn may_speak_for(owner: Ids, entry: &Entry) -> bool {
     owner.uid == 0 || owner.uid == entry.identity.ids.uid
 }
 
-fn counts_here(uid: u32, census: &Census) -> bool {
-    census.own.ids.uid == 0 || census.own.ids.uid == uid
+fn counts_here(uid: u32, processes: &ProcessTable) -> bool {
+    processes.own.ids.uid == 0 || processes.own.ids.uid == uid
 }
 
 pub fn named_trees<'a>(
-    census: &'a Census,
+    processes: &'a ProcessTable,
     mounts: &Mounts,
     parents: &Parents,
     blind_spots: &mut Vec<Finding>,
@@ -56,18 +56,18 @@ pub fn named_trees<'a>(
             }
         };
         for (&pid, owner) in &listing.trees {
-            let (path, entry) = (dir.join(pid.to_string()), census.entries.get(&pid));
+            let (path, entry) = (dir.join(pid.to_string()), processes.entries.get(&pid));
             let mount = mounted.get(listing.canonical.join(pid.to_string()).as_path()).copied();
             let Some(owner) = mount.map(|mount| mount.ids).or(*owner).or(entry.map(|entry| entry.identity.ids)) else {
                 continue;
             };
             let process = entry.filter(|entry| may_speak_for(owner, entry));
             let whose = process.map(|entry| entry.identity.ids.uid).or(mount.map(|mount| mount.ids.uid));
-            if whose.is_some_and(|uid| !counts_here(uid, census)) || mount.is_some_and(|mount| mount.of_daemon) {
+            if whose.is_some_and(|uid| !counts_here(uid, processes)) || mount.is_some_and(|mount| mount.of_daemon) {
                 continue;
             }
             let source = if mount.is_some() { Source::Mount } else { Source::Directory };
-            let ids = if census.own.ids.uid == 0 { owner } else { census.own.ids };
+            let ids = if processes.own.ids.uid == 0 { owner } else { processes.own.ids };
             trees.push(Tree {
                 source,
                 root: Some(path.clone()),
@@ -83,7 +83,7 @@ pub fn named_trees<'a>(
     trees
 }
 
-pub fn mounted_trees<'a>(census: &'a Census, mounts: &Mounts) -> Vec<Tree<'a>> {
+pub fn mounted_trees<'a>(processes: &'a ProcessTable, mounts: &Mounts) -> Vec<Tree<'a>> {
     // Each mount once, with every namespace that has it. `None` is our own, and comes first.
     let mut views: BTreeMap<&str, Vec<(Option<u64>, &Mount)>> = BTreeMap::new();
     let foreign =
@@ -94,7 +94,7 @@ pub fn mounted_trees<'a>(census: &'a Census, mounts: &Mounts) -> Vec<Tree<'a>> {
         views.entry(&mount.device).or_default().push((namespace, mount));
     }
     let mut by_pid: BTreeMap<u32, Vec<(Pid, &Entry)>> = BTreeMap::new();
-    for (pid, entry) in census.entries.iter().filter(|_| !views.is_empty()) {
+    for (pid, entry) in processes.entries.iter().filter(|_| !views.is_empty()) {
         entry.identity.pids.iter().for_each(|inner| by_pid.entry(*inner).or_default().push((*pid, entry)));
     }
     let trees = views.values().filter_map(|views| {
@@ -103,10 +103,10 @@ pub fn mounted_trees<'a>(census: &'a Census, mounts: &Mounts) -> Vec<Tree<'a>> {
         let view_of = |entry: &Entry| {
             views
                 .iter()
-                .find(|view| view.0.or(census.own.mount_namespace) == entry.identity.mount_namespace)
+                .find(|view| view.0.or(processes.own.mount_namespace) == entry.identity.mount_namespace)
                 .map(|view| view.1)
         };
-        let contained = |entry: &Entry| !ours && entry.identity.user_namespace != census.own.user_namespace;
+        let contained = |entry: &Entry| !ours && entry.identity.user_namespace != processes.own.user_namespace;
         let candidates = by_pid.get(&named).into_iter().flatten().filter(|(pid, entry)| match view_of(entry) {
             Some(_) => contained(entry) || may_speak_for(mount.ids, entry),
             None => ours && pid.0 == named && may_speak_for(mount.ids, entry),
@@ -130,7 +130,7 @@ pub fn mounted_trees<'a>(census: &'a Census, mounts: &Mounts) -> Vec<Tree<'a>> {
             _ => (mount.point.clone(), ours.then(|| mount.point.clone())),
         };
         let tree = Tree { source: Source::Mount, path, mount: mount.id, ucx: true, pid, process, ids, root };
-        counts_here(ids.uid, census).then_some(tree)
+        counts_here(ids.uid, processes).then_some(tree)
     });
     trees.collect()
 }

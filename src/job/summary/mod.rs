@@ -1,5 +1,7 @@
 //! What one node remembers of one job. It reads like a report, with the job's history added.
 
+pub(super) mod stored;
+
 use std::fmt::Write;
 use std::time::Duration;
 
@@ -18,12 +20,12 @@ pub const VERSION: u32 = 1;
 const MOST_STALLS: usize = 200;
 const MOST_PROCESSES: usize = 1024;
 
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(from = "stored::Summary", into = "stored::Summary")]
 pub struct Summary {
     pub schema: u32,
     pub host: String,
     /// When it was last brought up to date.
-    #[schemars(with = "String")]
     pub time: Timestamp,
     pub summary: History,
     /// The job's state when its ranks were last seen together.
@@ -34,25 +36,21 @@ pub struct Summary {
     pub ports: Vec<Port>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(from = "stored::History")]
 pub struct History {
     pub version: u32,
-    #[serde(flatten)]
     pub owner: Workload,
     /// How many summaries of the job this node had left before.
     pub run: u32,
     /// For a heterogeneous job: the raw id of the component whose epilog left the summary.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub component: Option<String>,
     /// All the nodes of the job, or of that component, as the scheduler lists them.
     pub nodes: Option<String>,
-    #[schemars(with = "String")]
     pub started: Timestamp,
     /// Set by the epilog.
-    #[schemars(with = "Option<String>")]
     pub ended: Option<Timestamp>,
     /// When `jobs` and `processes` were taken.
-    #[schemars(with = "Option<String>")]
     pub last_seen: Option<Timestamp>,
     /// For how long at least one of its processes was observed.
     pub watched_s: f64,
@@ -64,7 +62,7 @@ pub struct History {
 }
 
 /// A QP that stalled, a process that did not answer, or a silence of the whole job.
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct Stall {
     /// The event that reported it.
     pub kind: EventKind,

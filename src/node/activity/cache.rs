@@ -12,13 +12,13 @@ use crate::units::Pid;
 const MAX_PROCESSES: usize = 1024;
 const KEPT_FOR: Duration = Duration::from_secs(120);
 
-static KEPT: Mutex<BTreeMap<Pid, (Instant, Memory)>> = Mutex::new(BTreeMap::new());
+static KEPT: Mutex<BTreeMap<Pid, (Instant, CacheEntry)>> = Mutex::new(BTreeMap::new());
 
-fn kept() -> MutexGuard<'static, BTreeMap<Pid, (Instant, Memory)>> {
+fn kept() -> MutexGuard<'static, BTreeMap<Pid, (Instant, CacheEntry)>> {
     crate::sys::pool::lock(&KEPT)
 }
 
-pub struct Memory {
+pub struct CacheEntry {
     image: [u64; 2],
     /// Kilobytes of library code, which change whenever a library is loaded.
     code_size: Option<u64>,
@@ -26,11 +26,11 @@ pub struct Memory {
     pub io: Option<Totals>,
 }
 
-impl Memory {
-    pub fn recall(pid: Pid, task: Task) -> std::io::Result<Self> {
+impl CacheEntry {
+    pub fn take(pid: Pid, task: Task) -> std::io::Result<Self> {
         let image = task.stat().ok_or(std::io::ErrorKind::NotFound)?.image;
         let code_size = proc::number(&task.read("status")?, "VmLib:");
-        let old = kept().remove(&pid).map(|(_, memory)| memory).filter(|memory| memory.image == image);
+        let old = kept().remove(&pid).map(|(_, cached)| cached).filter(|cached| cached.image == image);
         match old {
             Some(old) if old.code_size == code_size => Ok(Self { code: Code { fresh: false, ..old.code }, ..old }),
             old => {

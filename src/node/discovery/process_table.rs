@@ -26,8 +26,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 const LONGEST_PAUSE_WHEN_READ: Duration = Duration::from_secs(240);
 /// Up to this many reported processes are checked for being stopped in every round. Beyond it, each is checked
 /// when its CPU time comes to a halt, and in its turn while that lasts.
-const PULSES_A_ROUND: usize = 32;
-const ROUNDS_A_PULSE: u64 = 60;
+const MOST_CHECKED_EVERY_ROUND: usize = 32;
+const ROUNDS_BETWEEN_CHECKS: u64 = 60;
 
 pub struct Entry {
     pub stat: Stat,
@@ -45,17 +45,19 @@ pub struct Entry {
     /// Its CPU time at the last look. A process that has not run since cannot have changed.
     ran: Option<TimeSpec>,
     clock: Option<ClockId>,
-    /// Its CPU time in the last round, and whether that had stood still.
-    pulse: (Option<TimeSpec>, bool),
+    cpu_last_round: Option<TimeSpec>,
+    /// Its CPU time stood still between the last two rounds.
+    halted: bool,
 }
 
 impl Entry {
     /// To be stopped or to exit, a process has to run, and then runs no more.
     fn has_just_halted(&mut self) -> bool {
         let time = cpu_time(self.clock);
-        let halted = time == self.pulse.0;
-        let was_halted = std::mem::replace(&mut self.pulse, (time, halted)).1;
-        time.is_none() || halted && !was_halted
+        let was_halted = self.halted;
+        self.halted = time == self.cpu_last_round;
+        self.cpu_last_round = time;
+        time.is_none() || (self.halted && !was_halted)
     }
 
     fn postpone(&mut self, now: Instant) {
@@ -75,7 +77,7 @@ impl Entry {
     }
 }
 
-pub struct Census {
+pub struct ProcessTable {
     pub own: Identity,
     /// The site's variables that name a job.
     pub job_variables: Vec<String>,
@@ -92,7 +94,7 @@ pub struct Census {
 
 type Answer = (Pid, u64, Details);
 
-impl Census {
+impl ProcessTable {
     pub fn new() -> Self {
         Self {
             own: Identity::read("self").unwrap_or_default(),
@@ -190,7 +192,8 @@ impl Census {
                     due: now,
                     ran,
                     clock,
-                    pulse: (None, false),
+                    cpu_last_round: None,
+                    halted: false,
                 }
             }
         };
@@ -259,11 +262,11 @@ impl Census {
     }
 
     /// Sees whether the reported processes still run, and says whether that has changed for any.
-    pub fn take_pulses(&mut self, round: u64) -> bool {
-        let crowded = self.entries.values().filter(|entry| entry.followed.is_some()).count() > PULSES_A_ROUND;
+    pub fn check_liveness(&mut self, round: u64) -> bool {
+        let crowded = self.entries.values().filter(|entry| entry.followed.is_some()).count() > MOST_CHECKED_EVERY_ROUND;
         let mut changed = false;
         self.entries.retain(|pid, entry| {
-            let turn = entry.pulse.1 && (u64::from(pid.0) + round).is_multiple_of(ROUNDS_A_PULSE);
+            let turn = entry.halted && (u64::from(pid.0) + round).is_multiple_of(ROUNDS_BETWEEN_CHECKS);
             if entry.followed.is_none() || crowded && !entry.stopped && !entry.has_just_halted() && !turn {
                 return true;
             }

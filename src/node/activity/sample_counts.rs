@@ -11,9 +11,9 @@ const ENOUGH_TELLING: u32 = 20;
 const ENOUGH: u32 = 600;
 
 #[derive(Debug, Default)]
-pub struct Tally(Vec<(Arc<Library>, u32)>);
+pub struct SampleCounts(Vec<(Arc<Library>, u32)>);
 
-impl Tally {
+impl SampleCounts {
     pub fn add(&mut self, library: &Arc<Library>) {
         match self.0.iter_mut().find(|(known, _)| known == library) {
             Some((_, samples)) => *samples += 1,
@@ -84,14 +84,14 @@ impl Tally {
 mod tests {
     use super::*;
 
-    fn tally(kind: Kind, samples: u32) -> Tally {
-        Tally(vec![(Arc::new(Library { name: None, kind }), samples)])
+    fn counts(kind: Kind, samples: u32) -> SampleCounts {
+        SampleCounts(vec![(Arc::new(Library { name: None, kind }), samples)])
     }
 
     #[test]
     fn a_few_samples_in_libc_do_not_rule_out_polling_but_as_many_in_the_program_do() {
-        assert!(!tally(Kind::Neutral, 19).rules_out_polling());
-        assert!(tally(Kind::Application, 19).rules_out_polling());
-        assert!(tally(Kind::Neutral, 300).rules_out_polling());
+        assert!(!counts(Kind::Neutral, 19).rules_out_polling());
+        assert!(counts(Kind::Application, 19).rules_out_polling());
+        assert!(counts(Kind::Neutral, 300).rules_out_polling());
     }
 }

@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use super::memory::Code;
+use super::cache::Code;
+use super::sample_counts::SampleCounts;
 use super::sampler::Sampler;
-use super::tally::Tally;
 use crate::node::libraries::Library;
 use crate::node::proc::{self, Task, Usage};
 use crate::units::Pid;
@@ -33,7 +33,7 @@ pub struct Thread {
     /// At the last look.
     pub state: char,
     pub first_state: char,
-    pub tally: Tally,
+    pub counts: SampleCounts,
     /// Timer ticks while it was sampled, those that found it in the kernel included.
     pub ticks: u32,
     /// Why it could not be sampled.
@@ -56,25 +56,25 @@ struct Start {
     naps: u64,
 }
 
-pub struct Survey {
+pub struct ThreadProfile {
     pub threads: Vec<Thread>,
     pub helpers: Vec<Task>,
     /// There are more threads than the limit.
     pub cut_off: bool,
 }
 
-impl Survey {
+impl ThreadProfile {
     pub fn new(pid: Pid) -> std::io::Result<Self> {
         let tids = proc::numbered(format!("/proc/{pid}/task"), MAX_THREADS + 1)?;
-        let mut survey = Self { threads: Vec::new(), helpers: Vec::new(), cut_off: tids.len() > MAX_THREADS };
+        let mut profile = Self { threads: Vec::new(), helpers: Vec::new(), cut_off: tids.len() > MAX_THREADS };
         for task in tids.into_iter().take(MAX_THREADS).map(|tid| Task { pid, tid }) {
             match task.stat() {
-                Some(stat) if !task.is_main() && is_helper(&stat.command) => survey.helpers.push(task),
-                Some(stat) if stat.state != 'Z' => survey.threads.extend(Thread::new(task, stat)),
+                Some(stat) if !task.is_main() && is_helper(&stat.command) => profile.helpers.push(task),
+                Some(stat) if stat.state != 'Z' => profile.threads.extend(Thread::new(task, stat)),
                 _ => {}
             }
         }
-        Ok(survey)
+        Ok(profile)
     }
 
     pub fn run(&mut self, code: &mut Code) {
@@ -82,8 +82,8 @@ impl Survey {
         for (number, step) in STEPS.into_iter().enumerate() {
             // Once one thread is known to poll UCX, it no longer matters whether a napping one does.
             let polling =
-                self.threads.iter().any(|thread| thread.polls() && thread.tally.top(Library::is_ucx).is_some());
-            let wanted = |thread: &Thread| thread.runs() && !thread.tally.is_settled() && (thread.busy || !polling);
+                self.threads.iter().any(|thread| thread.polls() && thread.counts.top(Library::is_ucx).is_some());
+            let wanted = |thread: &Thread| thread.runs() && !thread.counts.is_settled() && (thread.busy || !polling);
             let mut room = MAX_SAMPLERS;
             for thread in &mut self.threads {
                 // Before the second step `busy` is not known, and a sampler that is there costs little.
@@ -113,7 +113,7 @@ impl Thread {
             name: stat.command,
             state: stat.state,
             first_state: stat.state,
-            tally: Tally::default(),
+            counts: SampleCounts::default(),
             ticks: 0,
             refusal: None,
             usage: task.usage()?,
@@ -131,7 +131,7 @@ impl Thread {
     }
 
     pub fn polls(&self) -> bool {
-        self.tally.polls(self.busy)
+        self.counts.polls(self.busy)
     }
 
     /// The period that gives about so many ticks in a step, however small the thread's share of the CPU.
@@ -175,7 +175,7 @@ impl Thread {
         if let Some(sampler) = &mut self.sampler {
             self.ticks += self.lately.cpu.div_duration_f64(sampler.period) as u32;
             for address in sampler.addresses() {
-                code.at(address).inspect(|library| self.tally.add(library));
+                code.at(address).inspect(|library| self.counts.add(library));
             }
         }
         if closely && self.runs() {
