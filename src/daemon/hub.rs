@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use tokio::sync::{broadcast, watch};
+use tokio::sync::{Notify, broadcast, watch};
 
 use super::history::History;
 use super::journal::Journal;
@@ -30,6 +30,8 @@ pub struct Hub {
     pub config: watch::Sender<Rc<Config>>,
     /// Every event, in the batches in which they arose.
     pub events: broadcast::Sender<Rc<[Event]>>,
+    /// Tells the keeper of summaries that there are more processes or queues than before.
+    pub grown: Notify,
     pub reader_pids: RefCell<Vec<Pid>>,
     pub(super) journal: Journal,
     history: Option<Rc<History>>,
@@ -44,6 +46,7 @@ impl Hub {
             recent: pipeline.recent.clone(),
             config: watch::Sender::new(Rc::new(config)),
             events: broadcast::Sender::new(BATCHES),
+            grown: Notify::new(),
             reader_pids: RefCell::default(),
             journal,
             history,

@@ -87,6 +87,7 @@ async fn watch_until<T>(config: Config, end: impl Future<Output = T>) -> anyhow:
 /// The sampling loop, which never ends. Calls `turned` with whether every process has had its first look.
 async fn sample(mut pipeline: Pipeline, hub: &Hub, mut turned: impl FnMut(bool)) {
     let mut configs = hub.config.subscribe();
+    let mut size = 0;
     loop {
         // Lets the other tasks subscribe before the first event, and run however busy the readers are.
         tokio::task::yield_now().await;
@@ -94,6 +95,10 @@ async fn sample(mut pipeline: Pipeline, hub: &Hub, mut turned: impl FnMut(bool))
             events = pipeline.step() => {
                 hub.publish(events);
                 hub.reader_pids.replace(pipeline.reader_pids());
+                let size_before = std::mem::replace(&mut size, hub.watch.borrow().size());
+                if size > size_before {
+                    hub.grown.notify_one();
+                }
                 turned(pipeline.settled());
             }
             _ = configs.changed() => pipeline.configure(&configs.borrow_and_update()),

@@ -52,6 +52,8 @@ struct Entry {
     /// When it must be on disk, if it has changed.
     due: Option<Time>,
     file: Option<PathBuf>,
+    /// Its last write failed.
+    unsaved: bool,
 }
 
 impl Entry {
@@ -61,14 +63,14 @@ impl Entry {
 }
 
 #[derive(Default)]
-struct Book {
+struct SummaryTable {
     entries: BTreeMap<Key, Entry>,
     /// The files of forgotten jobs.
     obsolete: Vec<PathBuf>,
     looked: Time,
 }
 
-impl Book {
+impl SummaryTable {
     fn open(&mut self, key: Key, blank: impl FnOnce() -> Summary) -> &mut Entry {
         if self.entries.len() >= MOST_JOBS && !self.entries.contains_key(&key) {
             // From the user who has most, so that nobody can push out another's jobs by inventing ids.
@@ -79,8 +81,17 @@ impl Book {
                 self.forget(&least);
             }
         }
-        let new = || Entry { summary: blank(), present: 0, due: Some(Time::default()), file: None };
+        let new = || Entry { summary: blank(), present: 0, due: Some(Time::default()), file: None, unsaved: false };
         self.entries.entry(key).or_insert_with(new)
+    }
+
+    /// Notes how a write went. One that failed is tried again at `retry`.
+    fn note_write(&mut self, key: &Key, succeeded: bool, retry: Time) {
+        let Some(entry) = self.entries.get_mut(key) else { return };
+        entry.unsaved = !succeeded;
+        if !succeeded {
+            entry.save_by(retry);
+        }
     }
 
     fn forget(&mut self, key: &Key) {
@@ -93,7 +104,7 @@ pub struct Summaries {
     store: Store,
     /// Whether the directory is this daemon's alone, to prune.
     own: bool,
-    book: RefCell<Book>,
+    table: RefCell<SummaryTable>,
     changed: Notify,
     writing: Mutex<()>,
 }
@@ -111,8 +122,8 @@ impl Summaries {
     }
 
     fn spawn(hub: Rc<Hub>, store: Store, own: bool) -> Rc<Self> {
-        let (book, changed, writing) = Default::default();
-        let this = Rc::new(Self { hub, store, own, book, changed, writing });
+        let (table, changed, writing) = Default::default();
+        let this = Rc::new(Self { hub, store, own, table, changed, writing });
         spawn_local(this.clone().follow());
         spawn_local(this.clone().keep_saved());
         this
@@ -125,13 +136,13 @@ impl Summaries {
             ensure!(host.len() <= 255, "`host` is too long");
             self.hub.watch.borrow_mut().set_host(host);
         }
-        let mut book = self.book.borrow_mut();
+        let mut table = self.table.borrow_mut();
         if request.forget {
-            book.forget(&request.uid.zip(request.job.clone()).context("`forget` needs `job` and `uid`")?);
+            table.forget(&request.uid.zip(request.job.clone()).context("`forget` needs `job` and `uid`")?);
             self.changed.notify_one();
         }
         let asked = Scope { uid: request.uid, job: request.job };
-        let summaries = book.entries.values().map(|entry| &entry.summary);
+        let summaries = table.entries.values().map(|entry| &entry.summary);
         let wanted =
             |it: &&Summary| asked.job.is_some() && [scope, &asked].iter().all(|scope| scope.covers(&it.summary.owner));
         let most = if scope.uid.is_some() { MOST_IN_A_USERS_ANSWER } else { MOST_JOBS };
@@ -158,6 +169,7 @@ impl Summaries {
 
         let mut events = self.hub.events.subscribe();
         let mut next = Instant::now() + SOON;
+        let mut earliest_extra = next;
         loop {
             tokio::select! {
                 // Events first, or a look could take a QP that has gone for one that has recovered.
@@ -167,8 +179,11 @@ impl Summaries {
                     Ok(_) | Err(RecvError::Lagged(_)) => {}
                     Err(RecvError::Closed) => return,
                 },
+                // A short job may have ended before the next routine look.
+                () = self.hub.grown.notified() => next = next.min(earliest_extra.max(Instant::now() + SOON)),
                 () = sleep_until(next) => {
                     self.look();
+                    earliest_extra = Instant::now() + self.hub.between_overviews();
                     next = Instant::now() + self.period();
                 }
             }
@@ -177,10 +192,10 @@ impl Summaries {
 
     /// Says whether the ranks are worth a look. They are not as they exit.
     fn note(&self, events: &[Event]) -> bool {
-        let (mut book, mut worth_a_look) = (self.book.borrow_mut(), false);
+        let (mut table, mut worth_a_look) = (self.table.borrow_mut(), false);
         for (event, owner) in events.iter().filter_map(|event| Some((event, event.owner.clone()?))) {
             let Some(key) = key(&owner) else { continue };
-            let entry = book.open(key, || Summary::new(owner, &event.host, event.time));
+            let entry = table.open(key, || Summary::new(owner, &event.host, event.time));
             entry.summary.note(event);
             entry.save_by(Time::default());
             worth_a_look |= !matches!(event.event, EventKind::Gone | EventKind::Lost);
@@ -197,15 +212,15 @@ impl Summaries {
                 jobs.entry(key).or_default().push(process);
             }
         }
-        let mut book = self.book.borrow_mut();
-        let covered = (now - std::mem::replace(&mut book.looked, now)).min(self.period() * 2);
-        for (_, entry) in book.entries.iter_mut().filter(|(key, entry)| entry.present > 0 && !jobs.contains_key(key)) {
+        let mut table = self.table.borrow_mut();
+        let covered = (now - std::mem::replace(&mut table.looked, now)).min(self.period() * 2);
+        for (_, entry) in table.entries.iter_mut().filter(|(key, entry)| entry.present > 0 && !jobs.contains_key(key)) {
             entry.present = 0;
             entry.save_by(now);
         }
         for (name, ranks) in jobs {
             let job = report.jobs.iter().find(|job| key(&job.owner).as_ref() == Some(&name));
-            let entry = book.open(name, || Summary::new(ranks[0].owner.clone(), &report.host, report.time));
+            let entry = table.open(name, || Summary::new(ranks[0].owner.clone(), &report.host, report.time));
             let before = std::mem::replace(&mut entry.present, ranks.len());
             // It came at some time since the last look.
             let covered = if before == 0 { covered / 2 } else { covered };
@@ -221,7 +236,7 @@ impl Summaries {
                 _ => now + SAVE_EVERY,
             });
         }
-        if book.entries.values().any(|entry| entry.due.is_some_and(|due| due <= now)) {
+        if table.entries.values().any(|entry| entry.due.is_some_and(|due| due <= now)) {
             self.changed.notify_one();
         }
     }
@@ -239,14 +254,14 @@ impl Summaries {
         let (store, own, host) = (self.store.clone(), self.own, self.hub.watch.borrow().host().to_owned());
         let load = move || if own { store.load_all() } else { store.load_own(&host) };
         let found = spawn_blocking(load).await.unwrap_or_default();
-        let mut book = self.book.borrow_mut();
+        let mut table = self.table.borrow_mut();
         for (file, mut summary) in found {
             let Some(key) = key(&summary.summary.owner) else { continue };
             // A slow disk can let the watching get ahead of this.
-            if let Some(young) = book.entries.remove(&key) {
+            if let Some(young) = table.entries.remove(&key) {
                 summary.summary.stalls.extend(young.summary.summary.stalls);
             }
-            let entry = book.open(key, || summary);
+            let entry = table.open(key, || summary);
             (entry.file, entry.due) = (Some(file), None);
         }
     }
@@ -255,9 +270,9 @@ impl Summaries {
         let _turn = self.writing.lock().await;
         let (mut due, mut obsolete) = (Vec::new(), Vec::new());
         {
-            let book = &mut *self.book.borrow_mut();
-            obsolete.append(&mut book.obsolete);
-            for (key, entry) in &mut book.entries {
+            let table = &mut *self.table.borrow_mut();
+            obsolete.append(&mut table.obsolete);
+            for (key, entry) in &mut table.entries {
                 if entry.due.take_if(|due| *due <= now).is_some() {
                     // The host's name is part of the file's, and a hook can change it.
                     let file = self.store.path(&entry.summary);
@@ -273,19 +288,26 @@ impl Summaries {
         let write = move || {
             obsolete.iter().filter(|_| own).for_each(|file| Store::remove(file));
             let save = |summary| make_dir(&store.0, if own { 0o700 } else { 0o755 }).and_then(|()| store.save(summary));
-            due.iter().filter_map(|(key, summary)| Some((key.clone(), save(summary).err()?))).collect::<Vec<_>>()
+            due.iter().map(|(key, summary)| (key.clone(), save(summary))).collect::<Vec<_>>()
         };
-        let failures = spawn_blocking(write).await.unwrap_or_default();
-        for (key, _) in &failures {
-            if let Some(entry) = self.book.borrow_mut().entries.get_mut(key) {
-                entry.save_by(self.hub.clock.now() + self.period());
-            }
+        let outcomes = spawn_blocking(write).await.unwrap_or_default();
+        self.note_writes(&outcomes);
+    }
+
+    /// A full disk is one trouble, which ends only once a write has succeeded and no job still waits for one.
+    fn note_writes(&self, outcomes: &[(Key, anyhow::Result<PathBuf>)]) {
+        let retry = self.hub.clock.now() + self.period();
+        for (key, outcome) in outcomes {
+            self.table.borrow_mut().note_write(key, outcome.is_ok(), retry);
         }
-        // Only the cause, since the file's name would tell everyone of the job.
-        let trouble = |(_, error): &(_, anyhow::Error)| {
-            format!("cannot save job summaries in {}: {}", self.store.0.display(), error_kind(error))
-        };
-        self.hub.trouble("summaries", failures.first().map(trouble));
+        let all_are_saved = self.table.borrow().entries.values().all(|entry| !entry.unsaved);
+        if let Some(error) = outcomes.iter().find_map(|(_, outcome)| outcome.as_ref().err()) {
+            // Only the cause, since the file's name would tell everyone of the job.
+            let text = format!("cannot save job summaries in {}: {}", self.store.0.display(), error_kind(error));
+            self.hub.trouble("summaries", Some(text));
+        } else if all_are_saved && !outcomes.is_empty() {
+            self.hub.trouble("summaries", None);
+        }
     }
 }
 
@@ -299,11 +321,11 @@ mod tests {
 
     #[test]
     fn a_user_who_invents_jobs_pushes_out_only_their_own() {
-        let mut book = Book::default();
+        let mut table = SummaryTable::default();
         for (uid, job) in [(1, 0)].into_iter().chain((0..1000).map(|job| (2, job))) {
-            book.open((uid, job.to_string()), || Summary::new(Workload::default(), "n1", jiff::Timestamp::UNIX_EPOCH));
+            table.open((uid, job.to_string()), || Summary::new(Workload::default(), "n1", jiff::Timestamp::UNIX_EPOCH));
         }
-        assert_eq!(book.entries.len(), MOST_JOBS);
-        assert!(book.entries.contains_key(&(1, "0".into())));
+        assert_eq!(table.entries.len(), MOST_JOBS);
+        assert!(table.entries.contains_key(&(1, "0".into())));
     }
 }
