@@ -79,9 +79,11 @@ fn a_huge_or_deep_file_is_refused() {
 
 const PACKAGED: &str = include_str!("../../packaging/qpwatch.toml");
 
-/// The packaged file with the settings behind `marks` switched on.
-fn uncommented(marks: &str) -> String {
-    regex_lite::Regex::new(&format!(r"(?m)^{marks}([a-z\[])")).unwrap().replace_all(PACKAGED, "$1").into_owned()
+/// The packaged file with the settings behind any of the `marks` switched on.
+fn uncommented(marks: &[&str]) -> String {
+    let is_setting = |rest: &&str| rest.starts_with(|first: char| first.is_ascii_lowercase() || first == '[');
+    let switch_on = |line: &'static str| marks.iter().filter_map(|mark| line.strip_prefix(mark)).find(is_setting);
+    PACKAGED.split_inclusive('\n').map(|line| switch_on(line).unwrap_or(line)).collect()
 }
 
 #[test]
@@ -91,8 +93,8 @@ fn the_packaged_file_changes_nothing_and_shows_the_real_defaults() {
     defaults.daemon.socket = Some(places::NODE_SOCKET.into());
     defaults.daemon.state_dir = Some(places::NODE_STATE_DIR.into());
     defaults.daemon.sysfs = Some(defaults.sysfs().into());
-    assert_eq!(format!("{:?}", load(uncommented("#"), &[]).unwrap()), format!("{defaults:?}"));
-    let examples = load(uncommented("##?"), &[]).unwrap();
+    assert_eq!(format!("{:?}", load(uncommented(&["#"]), &[]).unwrap()), format!("{defaults:?}"));
+    let examples = load(uncommented(&["#", "##"]), &[]).unwrap();
     assert_eq!((examples.action.len(), examples.probe.len()), (1, 2));
     let draining: Vec<_> = examples.probe.iter().filter(|probe| probe.local).map(|probe| probe.name.as_str()).collect();
     assert_eq!(draining, ["adapter"], "an outage of a shared service must drain no node");
@@ -112,7 +114,7 @@ fn every_key_is_in_the_manual_and_the_packaged_file() {
         let refusal = load(format!("{header}\nzzz = 1"), &[]).unwrap_err();
         refusal.split_once("expected").unwrap().1.split('`').skip(1).step_by(2).map(Into::into).collect()
     };
-    let packaged: toml::Table = uncommented("##?").parse().unwrap();
+    let packaged: toml::Table = uncommented(&["#", "##"]).parse().unwrap();
     for name in known("") {
         let header = if packaged[&name].is_array() { format!("[[{name}]]") } else { format!("[{name}]") };
         let mut sections = include_str!("../../docs/configuration.md").split("\n## ");
