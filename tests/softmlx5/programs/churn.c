@@ -4,18 +4,19 @@
 #include <err.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
-enum { SIDES = 2, ENDPOINTS_EACH = 25, ROUNDS_FOR_EACH_WORKER = 4 };
+enum { SIDES = 2, ENDPOINTS_EACH = 50, ROUNDS_FOR_EACH_WORKER = 2 };
 /* Lifetimes vary, so that teardowns fall at every point of a reader's cycle. */
-#define LONGEST_LIFE 0.4
+#define LONGEST_LIFE 2.0
 
 static struct worker workers[SIDES];
 static ucp_ep_h endpoints[SIDES][ENDPOINTS_EACH];
 
-static void progress_both(void)
+static void progress_both(int wait_ms)
 {
     for (int side = 0; side < SIDES; side++) {
-        progress(&workers[side], 1);
+        progress(&workers[side], wait_ms);
         if (workers[side].errors > 0)
             errx(1, "a send failed");
     }
@@ -41,7 +42,7 @@ static void exchange_messages(void)
             send_message(&workers[side], endpoints[side][i]);
     }
     while (workers[0].received < ENDPOINTS_EACH || workers[1].received < ENDPOINTS_EACH)
-        progress_both();
+        progress_both(1);
 }
 
 static void close_all(void)
@@ -51,7 +52,7 @@ static void close_all(void)
         requests[i] = ucp_ep_close_nbx(endpoints[i % SIDES][i / SIDES], &(ucp_request_param_t){0});
     for (int i = 0; i < SIDES * ENDPOINTS_EACH; i++)
         while (!has_finished(requests[i]))
-            progress_both();
+            progress_both(1);
 }
 
 static void run_round(void)
@@ -59,7 +60,7 @@ static void run_round(void)
     connect_all();
     exchange_messages();
     for (double end = seconds_now() + LONGEST_LIFE * drand48(); seconds_now() < end;)
-        progress_both();
+        progress_both(20);
     close_all();
 }
 
@@ -68,6 +69,7 @@ int main(int count, char **words)
     if (count != 2)
         errx(2, "usage: churn TEARDOWNS");
     long wanted = atol(words[1]), closed_endpoints = 0, closed_workers = 0;
+    srand48(getpid());
     ucp_context_h context = open_context(false);
     while (closed_endpoints < wanted) {
         for (int side = 0; side < SIDES; side++)

@@ -1,6 +1,6 @@
 /* peer [--spin] [--handle-errors]: a UCX process that takes commands, one a line, on standard input.
  *
- * It answers each, and its own start, with "PID RECEIVED PENDING_SENDS ERRORS" of its current worker,
+ * It answers each, and its own start, with "PID SENT RECEIVED PENDING_SENDS ERRORS" of its current worker,
  * and between commands it keeps polling that worker alone. It ends with its input.
  *
  *   address FILE   writes the worker's address
@@ -92,7 +92,7 @@ static void send_on_each(int messages)
 static void answer(void)
 {
     const struct worker *worker = &current->worker;
-    printf("%d %ld %ld %ld\n", getpid(), worker->received, worker->pending_sends, worker->errors);
+    printf("%d %ld %ld %ld %ld\n", getpid(), worker->sent, worker->received, worker->pending_sends, worker->errors);
     fflush(stdout);
 }
 

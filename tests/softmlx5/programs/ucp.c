@@ -89,6 +89,7 @@ void send_message(struct worker *worker, ucp_ep_h endpoint)
                                   .cb.send = on_sent,
                                   .user_data = worker};
     void *request = ucp_tag_send_nbx(endpoint, message, sizeof message, TAG, &params);
+    worker->sent++;
     if (UCS_PTR_IS_ERR(request))
         worker->errors++;
     else if (request)

@@ -6,7 +6,7 @@
 struct worker {
     ucp_worker_h handle;
     int event_fd; /* -1 if it was made to spin */
-    long pending_sends, received, errors;
+    long sent, pending_sends, received, errors;
     void *receive; /* the request of the one that is posted, or NULL */
     char inbox[8];
 };

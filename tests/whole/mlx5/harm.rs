@@ -22,7 +22,7 @@ fn teardowns() -> u32 {
 }
 
 /// qpwatch backs off from a process whose endpoints keep vanishing, so many short ones get read more than a long one.
-const TEARDOWNS_IN_A_PROCESS: u32 = 350;
+const TEARDOWNS_IN_A_PROCESS: u32 = 700;
 
 #[derive(Default)]
 struct Totals {

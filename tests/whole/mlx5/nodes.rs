@@ -78,7 +78,7 @@ fn a_fault_of_one_node_shows_only_at_those_that_send_to_it() {
             assert!(seen.len() == 1 && seen[0]["pid"] == peer.pid, "{seen:?}");
         }
 
-        control("drop node 3");
+        first.stream_into_fault(&mut third, "drop node 3");
         let stalled = wait_for_owing_qp("node 1");
         assert_eq!((stalled.peer_node, &*stalled.state), (3, "rts"));
         let stuck = watchers[0].wait_for_event("stuck", 0);

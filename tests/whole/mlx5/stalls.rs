@@ -31,7 +31,7 @@ fn wait_until_indices_agree(watcher: &Watcher, peer: &Peer) {
 fn follow_a_job(ucx: Ucx, transport: Transport) {
     let job = Job::new(ucx, transport).env(LONG_RETRIES);
     let watcher = Watcher::start("");
-    let (mut sender, _receiver) = job.pair();
+    let (mut sender, mut receiver) = job.pair();
 
     // On RC these are not signalled, and so stay outstanding for good.
     sender.tell("send 10");
@@ -46,7 +46,7 @@ fn follow_a_job(ucx: Ucx, transport: Transport) {
     watcher.assert_raises_nothing_for(TWICE_STUCK_AFTER);
 
     for (earlier, fault) in ["hold", "drop"].into_iter().enumerate() {
-        control(&format!("{fault} {}", sender.scope()));
+        sender.stream_into_fault(&mut receiver, &format!("{fault} {}", sender.scope()));
         let stalled = wait_for_owing_qp(&sender.scope());
         let stuck = watcher.wait_for_event("stuck", earlier);
         assert_names(&stuck, &stalled, transport);
@@ -152,8 +152,11 @@ fn a_qp_whose_default_retries_run_out_is_lost() {
             jobs.push((transport, sender, receiver, job));
         }
 
-        control("drop all");
-        let stalled: Vec<_> = jobs.iter().map(|(_, sender, ..)| wait_for_owing_qp(&sender.scope())).collect();
+        let mut stalled = Vec::new();
+        for (_, sender, receiver, _) in &mut jobs {
+            sender.stream_into_fault(receiver, &format!("drop {}", receiver.scope()));
+            stalled.push(wait_for_owing_qp(&sender.scope()));
+        }
         for (qp, (transport, ..)) in stalled.iter().zip(&jobs) {
             let is_its = |event: &Value| event["pid"] == qp.pid;
             let lost = wait_for(&format!("{qp:?} to be lost"), || watcher.events("lost").into_iter().find(is_its));

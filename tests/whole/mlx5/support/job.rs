@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader, Lines, Write};
 use std::process::{ChildStdout, Command, ExitStatus, Stdio};
 
-use super::adapter::{SHIM, command_on, program};
+use super::adapter::{Qp, SHIM, command_on, control, program};
 use crate::support::node::ucx_mounts;
 use crate::support::ucx::{Ucx, User, private_tmp};
 use crate::support::{Running, wait_for};
@@ -114,6 +114,7 @@ pub struct Peer {
 
 #[derive(Debug)]
 pub struct Status {
+    pub sent: u32,
     pub received: u32,
     pub pending_sends: u32,
     pub errors: u32,
@@ -135,9 +136,9 @@ impl Peer {
         loop {
             let line = self.answers.next().expect("the peer has ended").unwrap();
             let numbers: Result<Vec<u32>, _> = line.split(' ').map(str::parse).collect();
-            if let Ok(&[pid, received, pending_sends, errors]) = numbers.as_deref() {
+            if let Ok(&[pid, sent, received, pending_sends, errors]) = numbers.as_deref() {
                 self.pid = pid;
-                return Status { received, pending_sends, errors };
+                return Status { sent, received, pending_sends, errors };
             }
             // UCX logs to standard output.
             println!("{line}");
@@ -151,6 +152,20 @@ impl Peer {
         self.tell("connect address");
         wait_for("the first message", || (to.tell("status").received > before).then_some(()));
         wait_for("the wire-up", || (self.tell("status").pending_sends == 0).then_some(()));
+    }
+
+    /// Makes a streaming sender start afresh into the fault that `command` sets. A sender that is far ahead of its
+    /// receiver has too few flow-control credits left to reach a signalled send once packets are lost.
+    #[track_caller]
+    pub fn stream_into_fault(&mut self, receiver: &mut Self, command: &str) {
+        let sent = self.tell("wait").sent;
+        wait_for("the receiver to catch up", || (receiver.tell("status").received >= sent).then_some(()));
+        wait_for("the credits to be granted", || {
+            let is_sending = |qp: &Qp| qp.queued > 0 && qp.wait == "none";
+            (!control("list").iter().any(is_sending)).then_some(())
+        });
+        control(command);
+        self.tell("stream");
     }
 
     /// For a control command, on a host that is not one of several nodes.
