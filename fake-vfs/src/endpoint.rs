@@ -8,6 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::ring::Ring;
 
+/// Verbs objects and buffers lie between real endpoints, so each is on a page of its own. Here each takes a page and
+/// this many bytes, which also varies its place in the page.
+const BEYOND_A_PAGE: usize = 320;
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
 pub enum Traffic {
@@ -29,7 +33,7 @@ pub struct Endpoint {
     burst: u16,
     rng: Rng,
     /// Atomic, so that the compiler keeps stores which only another process reads.
-    object: Box<[AtomicU16]>,
+    object: Vec<AtomicU16>,
     /// On verbs, the `ibv_qp` that holds its number.
     verbs_qp: Option<Box<[u32; 16]>>,
     /// A DCI's entries.
@@ -42,8 +46,10 @@ impl Endpoint {
     /// An endpoint that has sent nothing yet. `iface` is its interface's address.
     pub fn new(transport: Transport, ucx: Ucx, iface: usize, qp_num: u32, burst: u16, mut rng: Rng) -> Self {
         let words = if transport == Transport::RcVerbs { 56 } else { 136 };
+        let mut object = Vec::with_capacity((rustix::param::page_size() + BEYOND_A_PAGE) / size_of::<AtomicU16>());
+        object.extend((0..words).map(|_| AtomicU16::new(filler(&mut rng))));
         let endpoint = Self {
-            object: (0..words).map(|_| AtomicU16::new(filler(&mut rng))).collect(),
+            object,
             queue: SendQueue::new(transport, filler(&mut rng)),
             verbs_qp: (transport == Transport::RcVerbs).then(|| verbs_qp(qp_num)),
             ring: (transport == Transport::DcMlx5).then(Ring::new),
@@ -163,7 +169,7 @@ impl Endpoint {
     /// Moves the counters elsewhere and leaves their last values at the old address, so that memory and files part.
     pub fn relocate(&mut self) {
         let copy = self.object.iter().map(|word| AtomicU16::new(word.load(Relaxed))).collect();
-        Box::leak(std::mem::replace(&mut self.object, copy));
+        std::mem::replace(&mut self.object, copy).leak();
     }
 
     /// One step of a stream. It ends with a completion owed, the state that is hardest to tell from a stall.
@@ -233,5 +239,20 @@ fn filler(rng: &mut Rng) -> u16 {
         4 => rng.u16(..64),
         5 => u16::MAX,
         _ => rng.u16(..),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn endpoints_lie_a_page_or_more_apart() {
+        let ucx = Ucx { minor: 22, assertions: false };
+        let new = |number| Endpoint::new(Transport::RcVerbs, ucx, 0x1000, number, 3, Rng::with_seed(0));
+        let endpoints: Vec<_> = (0..200).map(new).collect();
+        let mut addresses: Vec<_> = endpoints.iter().map(Endpoint::address).collect();
+        addresses.sort_unstable();
+        assert!(addresses.windows(2).all(|pair| pair[1] - pair[0] >= rustix::param::page_size()));
     }
 }

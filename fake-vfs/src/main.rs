@@ -3,6 +3,7 @@
 mod command;
 mod ending;
 mod endpoint;
+mod libucp;
 mod mount;
 mod node;
 mod plain;

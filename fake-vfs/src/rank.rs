@@ -15,7 +15,7 @@ use crate::plain::Plain;
 use crate::scenario::{MAX_QPS_IN_RANK, Mode, Scenario};
 use crate::state::Shared;
 use crate::tree::Tree;
-use crate::{ending, mount};
+use crate::{ending, libucp, mount};
 
 const RANK_VARIABLES: [&str; 5] = ["SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "RANK"];
 
@@ -46,6 +46,10 @@ impl Rank {
     fn publish(scenario: &Scenario, directory: PathBuf) -> Result<Self> {
         let number = RANK_VARIABLES.iter().find_map(|name| std::env::var(name).ok()?.parse::<u32>().ok());
         let number = number.unwrap_or(0) as usize;
+        if scenario.libucp {
+            libucp::map_stand_in().context("cannot map a stand-in for libucp")?;
+            libucp::wait_on_worker().context("cannot imitate a UCX worker's event descriptor")?;
+        }
         let shared = Arc::new(Shared::new(Tree::new(scenario, number), Duration::ZERO));
         let mounted = match scenario.mode {
             Mode::Plain => false,

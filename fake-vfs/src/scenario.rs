@@ -47,6 +47,7 @@ pub struct Scenario {
     assertions: bool,
     pub opaque_names: bool,
     pub closed_memory: bool,
+    pub libucp: bool,
     pub seed: u64,
     #[serde(rename = "step")]
     pub steps: Vec<Step>,
@@ -98,6 +99,9 @@ pub struct Overrides {
     /// Make the ranks not dumpable, which closes their memory to their own user
     #[arg(long)]
     closed_memory: bool,
+    /// Map a stand-in for libucp and wait as on a UCX worker, so that stalls need confirming as a real job's do
+    #[arg(long)]
+    libucp: bool,
     /// Seeds the traffic and the heap's leftovers [default: 0]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
@@ -117,6 +121,7 @@ impl Default for Scenario {
             assertions: false,
             opaque_names: false,
             closed_memory: false,
+            libucp: false,
             seed: 0,
             steps: Vec::new(),
         }
@@ -141,6 +146,7 @@ impl Scenario {
             assertions: flags.assertions || file.assertions,
             opaque_names: flags.opaque_names || file.opaque_names,
             closed_memory: flags.closed_memory || file.closed_memory,
+            libucp: flags.libucp || file.libucp,
             seed: flags.seed.unwrap_or(file.seed),
             steps: file.steps,
         };

@@ -46,8 +46,6 @@ pub struct Qp {
     /// How often its files have been opened.
     pub opens: u64,
     iface: usize,
-    /// Stands for the verbs objects and buffers that lie between real endpoints.
-    _gap: Vec<u8>,
 }
 
 pub struct Tree {
@@ -157,8 +155,7 @@ impl Tree {
         hidden.append(missed);
         hidden.push(id);
         self.next_qp += 1;
-        let gap = Vec::with_capacity(self.rng.usize(400..3000));
-        (id, &mut self.qps.entry(id).or_insert(Qp { endpoint, path, opens: 0, iface, _gap: gap }).endpoint)
+        (id, &mut self.qps.entry(id).or_insert(Qp { endpoint, path, opens: 0, iface }).endpoint)
     }
 
     /// Creates two endpoints. The second comes while UCX adds the first to the tree, and is left out.
