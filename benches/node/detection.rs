@@ -1,86 +1,87 @@
 //! How long a stall goes unreported.
 
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
+use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
 use crate::Bench;
 use crate::meter::Meter;
-use crate::rig::{Rig, STUCK_AFTER, Shape};
+use crate::rig::{Rig, Shape};
+use crate::support::Running;
+use crate::support::daemon::Daemon;
 
-const PATIENCE: Duration = Duration::from_secs(300);
+/// Stalls in different ranks, this far apart, so that one comes near the worst moment of a sweep's round. All begin
+/// before the first is reported, which could make the daemon look sooner at the rest of the job.
+const STALLS: usize = 8;
+const BETWEEN_STALLS: Duration = Duration::from_millis(700);
 
-/// Causes a fault, and gives the seconds until each of the QPs that it names is reported. If it names none, any will do.
-fn time_to_report(rig: &Rig, fault: impl FnOnce() -> Vec<String>) -> f64 {
-    let mut stream = rig.daemon.connect();
-    stream.write_all(b"{\"op\": \"events\", \"follow\": true}\n").unwrap();
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
-    let (started, since) = (Instant::now(), jiff::Timestamp::now());
-    let mut awaited = fault();
-    let events = BufReader::new(stream).lines().map_while(Result::ok);
-    let reported = events.map(|line| serde_json::from_str::<Value>(&line).unwrap()).any(|event| {
-        let is_new = || event["time"].as_str().unwrap().parse::<jiff::Timestamp>().unwrap() >= since;
-        event["event"] == "stuck" && is_new() && {
-            awaited.retain(|path| event["path"] != *path);
-            awaited.is_empty()
+/// Follows a job's `stuck` events.
+pub struct StuckEvents {
+    _client: Running,
+    /// The path of each QP, and when its event arrived.
+    arrivals: Receiver<(String, Instant)>,
+}
+
+impl StuckEvents {
+    pub fn follow(daemon: &Daemon, job: &str) -> Self {
+        let mut command = daemon.client(&format!("events --follow --json --job {job}"));
+        let mut client = Running::start(command.stdout(Stdio::piped()));
+        let lines = BufReader::new(client.0.stdout.take().unwrap()).lines().map_while(Result::ok);
+        let (sender, arrivals) = channel();
+        std::thread::spawn(move || {
+            let events = lines.map(|line| serde_json::from_str::<Value>(&line).unwrap());
+            for event in events.filter(|event| event["event"] == "stuck") {
+                let _ = sender.send((event["path"].as_str().unwrap().to_owned(), Instant::now()));
+            }
+        });
+        Self { _client: client, arrivals }
+    }
+
+    /// The longest time from a stall to its event, in seconds. Infinite if one takes twice the target.
+    /// `stalls` has each QP's path, and when it stalled.
+    pub fn slowest(&self, mut stalls: Vec<(String, Instant)>, target: f64) -> f64 {
+        let last = stalls.iter().map(|(_, began)| *began).max().unwrap();
+        let deadline = last + Duration::from_secs_f64(2.0 * target);
+        let mut slowest = Duration::ZERO;
+        while !stalls.is_empty() {
+            let patience = deadline.saturating_duration_since(Instant::now());
+            let Ok((path, arrived)) = self.arrivals.recv_timeout(patience) else { return f64::INFINITY };
+            for (_, began) in stalls.extract_if(.., |(stalled, began)| *stalled == path && *began < arrived) {
+                slowest = slowest.max(arrived - began);
+            }
         }
-    });
-    if reported { started.elapsed().as_secs_f64() } else { f64::INFINITY }
+        slowest.as_secs_f64()
+    }
 }
 
-/// Four ranks far apart, so that the slowest report comes near the worst moment in the daemon's round.
-fn spread(rig: &Rig) -> impl Iterator<Item = (usize, usize)> {
-    let (ranks, qps) = (rig.shape.ranks(), rig.shape.qps / rig.shape.ranks());
-    (0..4).map(move |index| ((ranks - 1) * index / 3, (qps - 1) * (3 - index) / 3))
-}
-
-fn stall_some(rig: &Rig) -> f64 {
-    time_to_report(rig, || spread(rig).map(|(rank, qp)| rig.node.stall(rank, qp).path).collect())
-}
-
-fn heal(rig: &Rig) {
-    rig.node.tell("recover");
-    rig.settle(PATIENCE);
-}
-
-fn judge(bench: &mut Bench, what: &str, shape: Shape, seconds: f64, limit: f64) {
-    bench.judge(&format!("{what}, {shape}"), format!("{seconds:.1} s"), &format!("{limit} s"), seconds <= limit);
-}
-
-pub fn one_stall(bench: &mut Bench, shape: Shape) {
+/// `stall` gets a rank and a QP, and gives the path of the QP that it has stalled.
+fn time_stalls(bench: &mut Bench, shape: Shape, what: &str, target: f64, stall: impl Fn(&Rig, usize, usize) -> String) {
     let rig = bench.rig(shape);
-    let seconds = stall_some(rig);
-    heal(rig);
-    judge(bench, "one QP stalls", shape, seconds, STUCK_AFTER + 10.0);
-}
-
-pub fn new_qp(bench: &mut Bench, shape: Shape) {
-    let rig = bench.rig(shape);
-    let add = |(rank, _)| rig.node.qps(&format!("add-stalled {rank}")).remove(0).path;
-    let seconds = time_to_report(rig, || spread(rig).map(add).collect());
-    heal(rig);
-    judge(bench, "a new QP stalls at once", shape, seconds, 120.0);
-}
-
-pub fn every_rank(bench: &mut Bench, shape: Shape) {
-    let rig = bench.rig(shape);
-    let seconds = time_to_report(rig, || {
-        rig.node.tell("stall");
-        Vec::new()
-    });
-    // So many stalls are not healed quickly.
-    bench.rig = None;
-    judge(bench, "every QP stalls, first report", shape, seconds, STUCK_AFTER + 10.0);
-}
-
-pub fn through_files(bench: &mut Bench, shape: Shape) {
-    let rig = bench.rig(shape);
+    let events = StuckEvents::follow(&rig.daemon, "1000");
     let meter = Meter::start(rig.daemon.pid());
-    let seconds = stall_some(rig);
+    let begin = |index| {
+        std::thread::sleep(BETWEEN_STALLS);
+        let rank = (shape.ranks - 1) * index / (STALLS - 1);
+        let qp = (shape.qps_in_rank - 1) * index / (STALLS - 1);
+        let began = Instant::now();
+        (stall(rig, rank, qp), began)
+    };
+    let seconds = events.slowest((0..STALLS).map(begin).collect(), target);
     let percent = meter.percent();
-    // No row follows on this node, and healing would take another round.
-    bench.rig = None;
-    let measured = format!("{seconds:.1} s at {percent:.2}%");
-    bench.judge(&format!("one QP stalls, {shape}"), measured, "120 s at 1%", seconds <= 120.0 && percent <= 1.0);
+    rig.node.tell("recover");
+    bench.judge_at_most(&format!("{shape}: {what}"), seconds, target, " s");
+    bench.note(&format!("{shape}: CPU meanwhile"), format!("{percent:.2}% of a core"));
+}
+
+pub fn one_stall(bench: &mut Bench, shape: Shape, target: f64) {
+    time_stalls(bench, shape, "a single stall", target, |rig, rank, qp| rig.node.stall(rank, qp).path);
+}
+
+pub fn new_qp(bench: &mut Bench, shape: Shape, target: f64) {
+    bench.rig(shape).settle();
+    let add = |rig: &Rig, rank, _| rig.node.qps(&format!("add-stalled {rank}")).remove(0).path;
+    time_stalls(bench, shape, "a new QP's stall", target, add);
 }

@@ -1,4 +1,4 @@
-//! Rows that run UCX's own programs: its script, and `ucx_perftest`.
+//! Scenarios that run UCX's own programs: its script, and `ucx_perftest`.
 
 use std::io::Read;
 use std::process::{Command, Stdio};
@@ -15,7 +15,7 @@ const PAIRS: usize = 8;
 const T: f64 = 2.365;
 
 pub fn check(bench: &mut Bench) {
-    let node = Node::start("--ranks 1 --qps 1000 --assertions");
+    let node = Node::start("--ranks 1 --qps 1000 --assertions --libucp");
     let stalled = format!("stuck (path={})", node.stall(0, 500).path);
     let beyond_interval = |runs, command: &mut Command| {
         command.args(["-a", "-i", "2", "-p"]).arg(node.parent());
@@ -60,7 +60,7 @@ fn message_rate(daemon: Option<Daemon>) -> f64 {
 }
 
 pub fn perftest(bench: &mut Bench) {
-    let watched = || message_rate(Some(rig::daemon(1.0, "")));
+    let watched = || message_rate(Some(rig::daemon("")));
     // The order alternates, so that a machine that drifts favours neither.
     let pair = |index| match index % 2 {
         0 => watched() / message_rate(None),

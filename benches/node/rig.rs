@@ -1,6 +1,7 @@
 //! A simulated node under a daemon that has the default settings and has settled.
 
 use std::fmt;
+use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
@@ -10,97 +11,105 @@ use crate::support::daemon::{Daemon, Setup};
 use crate::support::node::Node;
 use crate::support::signal;
 
-pub const STUCK_AFTER: f64 = 10.0;
+/// The tests' daemon is quicker than the default unless its configuration names these.
+const DEFAULTS: &str = "[watch]\ninterval = 1\nstuck_after = 10\n";
 const HURRY: &str = "cpu_budget = 100";
+const LONGEST_SETTLING: Duration = Duration::from_secs(180);
+/// For the daemon to learn what a sweep costs.
+const WARM_UP: Duration = Duration::from_secs(10);
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash, strum::Display)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum, strum::Display)]
 #[strum(serialize_all = "lowercase")]
 pub enum Traffic {
     Idle,
     Streaming,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash, strum::Display)]
+#[derive(Clone, Copy, PartialEq, strum::Display)]
 #[strum(serialize_all = "lowercase")]
 pub enum Method {
     Direct,
     Vfs,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Shape {
-    pub qps: usize,
+    pub ranks: usize,
+    pub qps_in_rank: usize,
+    pub workers: usize,
     pub traffic: Traffic,
     pub method: Method,
 }
 
 impl Shape {
-    pub fn ranks(self) -> usize {
-        if self.qps < 12_800 { self.qps / 1000 } else { 128 }
-    }
-
-    pub fn node(self) -> Node {
-        Node::start(&format!("{} --ranks {} --qps {}", self.traffic, self.ranks(), self.qps / self.ranks()))
+    pub fn qps(self) -> usize {
+        self.ranks * self.qps_in_rank
     }
 }
 
 impl fmt::Display for Shape {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}/{}/{}", self.qps, self.traffic, self.method)
+        write!(f, "{} {} QPs", self.qps(), self.traffic)?;
+        if self.workers > 1 {
+            write!(f, ", {} workers a rank", self.workers)?;
+        }
+        if self.method == Method::Vfs {
+            write!(f, ", files only")?;
+        }
+        Ok(())
     }
 }
 
-/// A daemon that finds the node's mounts by itself. `tuning` goes in its `[watch]` section.
-pub fn daemon(interval: f64, tuning: &str) -> Daemon {
-    Setup::new().config(&format!("[watch]\ninterval = {interval}\nstuck_after = {STUCK_AFTER}\n{tuning}\n")).start()
+/// A daemon that finds the node's mounts by itself. `more` follows the keys of its `[watch]` section.
+pub fn daemon(more: &str) -> Daemon {
+    Setup::new().config(&format!("{DEFAULTS}{more}\n")).start()
 }
 
 pub struct Rig {
     pub shape: Shape,
     pub daemon: Daemon,
     pub node: Node,
-    /// How long the daemon took to examine every QP, unless the wait was given up.
-    pub settled_in: Option<f64>,
 }
 
 impl Rig {
-    pub fn start(shape: Shape, cpu_budget: f64) -> Self {
-        let rig = match shape.method {
-            Method::Direct => Self::tuned(shape, 1.0, &format!("cpu_budget = {cpu_budget}")),
-            // At 1% of a core the first round through the files of a large node takes many minutes, so it is hurried.
-            Method::Vfs => {
-                let rig = Self::tuned(shape, 1.0, HURRY);
-                let config = std::fs::read_to_string(&rig.daemon.config_file).unwrap();
-                std::fs::write(&rig.daemon.config_file, config.replace(HURRY, "")).unwrap();
-                signal(rig.daemon.pid(), Signal::HUP);
-                rig
-            }
+    pub fn start(shape: Shape) -> Self {
+        let Shape { ranks, qps_in_rank, workers, traffic, method } = shape;
+        let node = Node::start(&format!("{traffic} --libucp --ranks {ranks} --qps {qps_in_rank} --workers {workers}"));
+        let daemon = match method {
+            Method::Direct => daemon(""),
+            // The target begins once each QP has been read, so that first round is hurried.
+            Method::Vfs => daemon(&format!("direct = false\n{HURRY}")),
         };
-        // For it to spend the budget that it has saved, and to learn what a read costs at this pace.
-        std::thread::sleep(Duration::from_secs(if shape.ranks() > 1 { 60 } else { 10 }));
-        rig
-    }
-
-    pub fn tuned(shape: Shape, interval: f64, tuning: &str) -> Self {
-        let node = shape.node();
-        let daemon = daemon(interval, &format!("direct = {}\n{tuning}", shape.method == Method::Direct));
-        let mut rig = Self { shape, daemon, node, settled_in: None };
-        rig.settled_in = rig.settle(Duration::from_secs(600));
-        rig
-    }
-
-    /// Waits until every QP is known to be healthy, and read by the intended method.
-    pub fn settle(&self, patience: Duration) -> Option<f64> {
-        let started = Instant::now();
-        while started.elapsed() < patience {
-            let report = self.daemon.dump();
-            let method = self.shape.method.to_string();
-            if healthy(&report) >= self.shape.qps && coverage(&report).all(|it| it["method"] == method) {
-                return Some(started.elapsed().as_secs_f64());
-            }
-            std::thread::sleep(Duration::from_secs(1));
+        let rig = Self { shape, daemon, node };
+        let seconds = rig.settle();
+        eprintln!("{shape}: all were read after {seconds:.0} s");
+        if method == Method::Vfs {
+            rig.reconfigure(|config| config.replace(HURRY, ""));
         }
-        None
+        sleep(WARM_UP);
+        rig
+    }
+
+    pub fn reconfigure(&self, change: impl FnOnce(String) -> String) {
+        let config = std::fs::read_to_string(&self.daemon.config_file).unwrap();
+        std::fs::write(&self.daemon.config_file, change(config)).unwrap();
+        signal(self.daemon.pid(), Signal::HUP);
+    }
+
+    /// Waits until every QP is known to be healthy, and read by the intended method. Gives the seconds that it took.
+    pub fn settle(&self) -> f64 {
+        let started = Instant::now();
+        let method = self.shape.method.to_string();
+        loop {
+            let report = self.daemon.dump();
+            let count = |state: &str| report["counts"][state].as_u64().unwrap() as usize;
+            let are_healthy = count("idle") + count("active") >= self.shape.qps() && count("stuck") == 0;
+            if are_healthy && processes(&report).all(|process| process["coverage"]["method"] == method) {
+                return started.elapsed().as_secs_f64();
+            }
+            assert!(started.elapsed() < LONGEST_SETTLING, "{} never settled: {}", self.shape, report["counts"]);
+            sleep(Duration::from_secs(2));
+        }
     }
 
     /// The FUSE requests that each rank has taken.
@@ -109,22 +118,6 @@ impl Rig {
     }
 }
 
-pub fn healthy(report: &Value) -> usize {
-    ["idle", "active"].iter().map(|state| report["counts"][state].as_u64().unwrap() as usize).sum()
-}
-
-fn coverage(report: &Value) -> impl Iterator<Item = &Value> {
-    report["processes"].as_array().unwrap().iter().map(|process| &process["coverage"])
-}
-
-/// The age in seconds of each process's oldest look.
-pub fn look_ages(report: &Value) -> impl Iterator<Item = f64> {
-    coverage(report).filter_map(|coverage| coverage["oldest_look_s"].as_f64())
-}
-
-/// How many of its endpoints' files the node has served.
-pub fn files_opened(node: &Node) -> u64 {
-    let ranks = node.tell("status");
-    let touched = ranks.iter().flat_map(|rank| rank["touched"].as_object().unwrap());
-    touched.filter(|(path, _)| path.contains("/ep/*/")).map(|(_, count)| count.as_u64().unwrap()).sum()
+pub fn processes(report: &Value) -> impl Iterator<Item = &Value> {
+    report["processes"].as_array().unwrap().iter()
 }

@@ -31,7 +31,7 @@ fn kind(number: usize) -> &'static str {
 }
 
 fn job(number: usize, scenario: &str) -> Node {
-    let flags = format!("{scenario} --qps 16 --job {number} --seed {number} {}", kind(number));
+    let flags = format!("{scenario} --libucp --qps 16 --job {number} --seed {number} {}", kind(number));
     let node = Node::with(&flags).user(USERS[number % USERS.len()]);
     match number % 7 {
         0 => node.container(),
@@ -39,6 +39,12 @@ fn job(number: usize, scenario: &str) -> Node {
         _ => node,
     }
     .start()
+}
+
+/// A process that is closed to its user, in a mount namespace of its own, is `denied`: nobody can enter to read it.
+fn is_readable(number: usize) -> bool {
+    let has_private_mounts = number % 7 < 2;
+    !(has_private_mounts && kind(number).contains("--closed-memory"))
 }
 
 /// One job's life. Gives the QP that truly stalled for long enough to be reported, if one did.
@@ -88,7 +94,7 @@ fn live(number: usize) -> Option<Place> {
 }
 
 pub fn run(bench: &mut Bench) {
-    let daemon = rig::daemon(1.0, "");
+    let daemon = rig::daemon("");
     let (pid, end) = (daemon.pid(), Instant::now() + bench.args.soak_for);
     let (meter, jobs) = (Meter::start(pid), std::sync::atomic::AtomicUsize::new(0));
     let next = || (Instant::now() < end).then(|| jobs.fetch_add(1, std::sync::atomic::Ordering::Relaxed));
@@ -108,15 +114,19 @@ pub fn run(bench: &mut Bench) {
     let (right, wrong): (Vec<_>, Vec<_>) = reports.iter().partition(|event| stalled.contains_key(&place(event)));
     wrong.iter().for_each(|event| eprintln!("false: {event}"));
     let found: BTreeSet<Place> = right.iter().map(|event| place(event)).collect();
-    for (place, &number) in stalled.iter().filter(|(place, _)| !found.contains(place)) {
+    let (readable, denied): (Vec<_>, Vec<_>) = stalled.iter().partition(|(_, number)| is_readable(**number));
+    let missed: Vec<_> = readable.iter().filter(|(place, _)| !found.contains(place)).collect();
+    for &&(place, &number) in &missed {
         eprintln!("missed: {place:?} of job {number}, {}", kind(number));
     }
-    let found = found.len();
     let what = format!("soak, {}, {} jobs", humantime::format_duration(bench.args.soak_for), jobs.into_inner());
     bench.note(&what, format!("{:.2}% of a core", meter.percent()));
     bench.judge("soak, false `stuck`", wrong.len().to_string(), "0", wrong.is_empty());
-    let measured = format!("{} reports of {found} out of {}", right.len(), stalled.len());
-    bench.judge("soak, true stalls", measured, "each once", found == stalled.len() && right.len() == found);
+    let repeated = right.len() - found.len();
+    let measured = format!("{} of {} found, {repeated} repeated", readable.len() - missed.len(), readable.len());
+    let met = !readable.is_empty() && missed.is_empty() && repeated == 0;
+    bench.judge("soak, stalls of readable processes", measured, "each found once", met);
+    bench.note("soak, stalls of processes that cannot be read", denied.len().to_string());
 
     // The first fifth is the warm-up.
     let fifth = readings.len().div_ceil(5);
