@@ -19,15 +19,15 @@ fn wait_for_port(daemon: &Daemon) {
     });
 }
 
-/// The QP's `stuck` event, while one counter keeps growing.
-fn stuck_while_growing(counter: &str) -> Value {
+/// The QP's event of this kind, while one counter keeps growing.
+fn event_while_growing(kind: &str, counter: &str) -> Value {
     let scene = Scene::stalled(Rank::doing("ucp-wait"));
     let daemon = scene.daemon().start();
     let mut total = 100;
     wait_for("the stall", || {
         total += 30;
         scene.set_port(counter, total);
-        daemon.events().into_iter().find(|event| event["event"] == "stuck")
+        daemon.events().into_iter().find(|event| event["event"] == kind)
     })
 }
 
@@ -54,12 +54,12 @@ fn a_link_that_drops_names_its_processes_and_explains_their_stall() {
 #[test]
 #[ignore = "needs UCX and perf events"]
 fn the_counter_that_grows_gives_the_cause() {
-    for (counter, cause) in [
-        ("counters/symbol_error", "link-errors"),
-        ("hw_counters/local_ack_timeout_err", "retransmitting"),
-        ("hw_counters/rnr_nak_retry_err", "receiver-not-ready"),
+    for (counter, kind, cause) in [
+        ("counters/symbol_error", "stuck", "link-errors"),
+        ("hw_counters/local_ack_timeout_err", "stuck", "retransmitting"),
+        ("hw_counters/rnr_nak_retry_err", "unconfirmed", "receiver-not-ready"),
     ] {
-        assert_eq!(stuck_while_growing(counter)["cause"], cause);
+        assert_eq!(event_while_growing(kind, counter)["cause"], cause);
     }
 }
 
