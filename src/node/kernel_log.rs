@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::ports::{self, pci};
+use super::sysfs;
 
 const MAX_TEXT: usize = 300;
 /// Above what a log of 32 MiB holds.
@@ -134,8 +134,8 @@ impl KernelLog {
     }
 
     fn learn_devices(&mut self) {
-        for name in ports::devices(&self.sysfs) {
-            let address = pci::address_of(&self.sysfs, &name);
+        for name in sysfs::devices(&self.sysfs) {
+            let address = sysfs::address_of(&self.sysfs, &name);
             if address.is_some() {
                 // The adapter has been renamed.
                 self.addresses.retain(|_, known| *known != address);
@@ -170,7 +170,7 @@ impl KernelLog {
                 let subject = self.addresses[&device].clone().unwrap_or(device.clone());
                 Some(Line { subject: Some(subject), device: Some(device), ..line })
             }
-            None => (pci::is_address(subject) && pci::DRIVERS.contains(&driver))
+            None => (sysfs::is_address(subject) && sysfs::DRIVERS.contains(&driver))
                 .then(|| Line { subject: Some(subject.to_owned()), ..line }),
         }
     }

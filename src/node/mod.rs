@@ -8,3 +8,4 @@ pub mod mountinfo;
 pub mod netlink;
 pub mod ports;
 pub mod proc;
+mod sysfs;

@@ -2,7 +2,7 @@
 
 mod device;
 mod missing;
-pub mod pci;
+mod pci;
 mod port;
 mod record;
 mod service;
@@ -25,11 +25,11 @@ use self::record::Record;
 pub use self::service::PortService;
 use self::store::Store;
 use super::kernel_log::{Kind, Line};
+use super::sysfs::{address_of, devices, entries};
 use crate::watch::ports::Settings;
 use crate::watch::ports::counters::{self, Role};
 use crate::watch::readings::PortReading;
 
-const MAX_DEVICES: usize = 256;
 const MAX_PENDING_LINES: usize = 1024;
 /// After a boot, drivers load, links train and the subnet manager sweeps within this time.
 const BOOT_TIME: Duration = Duration::from_secs(180);
@@ -166,7 +166,7 @@ impl PortReader {
         let sysfs = self.sysfs();
         let names = devices(&sysfs);
         self.devices.retain(|name, device| {
-            let is_there = names.contains(name) && pci::address_of(&sysfs, name) == device.adapter.address;
+            let is_there = names.contains(name) && address_of(&sysfs, name) == device.adapter.address;
             if !is_there {
                 self.missing.note_departure(device);
             }
@@ -244,13 +244,6 @@ fn packets_received(reading: &PortReading) -> Option<u64> {
     counters.find(|(name, _)| counters::role(name) == Some(Role::Received)).map(|(_, total)| *total)
 }
 
-/// The names of the node's RDMA devices. Listing them asks no firmware.
-pub fn devices(sysfs: &Path) -> Vec<String> {
-    let mut names = entries(&sysfs.join("class/infiniband"));
-    names.truncate(MAX_DEVICES);
-    names
-}
-
 /// Differs from boot to boot.
 pub fn boot_id() -> String {
     std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
@@ -264,13 +257,6 @@ fn uptime() -> Duration {
 /// A copy of sysfs has nothing to do with this kernel's boot.
 fn is_the_kernels(sysfs: &Path) -> bool {
     nix::sys::statfs::statfs(sysfs).is_ok_and(|it| it.filesystem_type() == nix::sys::statfs::SYSFS_MAGIC)
-}
-
-fn entries(dir: &Path) -> Vec<String> {
-    let entries = std::fs::read_dir(dir).into_iter().flatten().map_while(Result::ok);
-    let mut names: Vec<_> = entries.take(4096).filter_map(|entry| entry.file_name().into_string().ok()).collect();
-    names.sort();
-    names
 }
 
 /// sysfs gives a whole value in one read.

@@ -2,31 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{entries, text};
+use super::text;
+use crate::node::sysfs::{DRIVERS, address_of, entries, link_name, parent_of};
 use crate::watch::readings::{Absence, Adapter};
 
-/// Drivers whose every function is an RDMA adapter.
-pub const DRIVERS: &[&str] = &["mlx5_core", "mlx4_core", "hfi1", "ib_qib", "efa"];
 const INFINIBAND_CLASS: &str = "0x0207";
 const MELLANOX: &str = "0x15b3";
-
-/// Whether it has the form of `0000:17:00.0`.
-pub fn is_address(name: &str) -> bool {
-    let parts: Vec<_> = name.split([':', '.']).collect();
-    parts.len() == 4 && parts.iter().all(|part| u32::from_str_radix(part, 16).is_ok())
-}
-
-fn link_name(link: &Path) -> Option<String> {
-    Some(std::fs::read_link(link).ok()?.file_name()?.to_str()?.to_owned())
-}
-
-fn parent_of(sysfs: &Path, device: &str) -> PathBuf {
-    sysfs.join("class/infiniband").join(device).join("device")
-}
-
-pub fn address_of(sysfs: &Path, device: &str) -> Option<String> {
-    link_name(&parent_of(sysfs, device)).filter(|name| is_address(name))
-}
 
 pub fn driver_of(sysfs: &Path, device: &str) -> Option<String> {
     link_name(&parent_of(sysfs, device).join("driver"))
