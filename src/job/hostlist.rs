@@ -31,6 +31,12 @@ pub fn short_name(host: &str) -> &str {
     }
 }
 
+/// Also keeps a name from passing for a flag of ssh.
+fn is_host_name(text: &str) -> bool {
+    let starts_well = text.starts_with(|c: char| c.is_ascii_alphanumeric());
+    text.len() <= 255 && starts_well && text.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
+}
+
 fn expand_one(pattern: &str, room: usize) -> anyhow::Result<Vec<String>> {
     ensure!(pattern.split('[').count() <= 8, "too many brackets");
     let (mut hosts, mut rest) = (vec![String::new()], pattern);
@@ -55,7 +61,7 @@ fn expand_one(pattern: &str, room: usize) -> anyhow::Result<Vec<String>> {
     ensure!(hosts.len() <= room, "more than {MOST_HOSTS} hosts");
     for host in &mut hosts {
         host.push_str(rest);
-        ensure!(host.len() <= 255 && crate::sys::words::is_word(host, "._-"), "that is not a host name");
+        ensure!(is_host_name(host), "that is not a host name");
     }
     Ok(hosts)
 }
