@@ -110,9 +110,7 @@ pub fn sign(task: Task, map: &CodeMap, descriptors: &mut Descriptors) -> Sign {
     }
     let callers = stack::callers(task, map, call.stack_pointer);
     let caller = callers.first().cloned();
-    // One address may be left from an earlier call, but a runtime that waits is several calls deep.
-    let in_gpu = callers.iter().take(4).filter(|library| library.kind == Kind::Gpu).count() >= 2
-        && caller.as_ref().is_some_and(|library| library.kind == Kind::Gpu);
+    let gpu_runtime = waiting_gpu_runtime(&callers);
     let origin = || stack::origin(task, map, Some(call.stack_pointer));
     match source {
         Some(Source::UcxWorker) if map.has(Library::is_ucx) && !origin().is_some_and(|code| code.is_ucx()) => {
@@ -124,11 +122,26 @@ pub fn sign(task: Task, map: &CodeMap, descriptors: &mut Descriptors) -> Sign {
             let library = caller.filter(|library| library.communicates());
             Sign::new(Doing::Polling, library, "waits on a completion channel")
         }
-        _ if in_gpu && origin().is_none_or(|code| code.kind != Kind::Gpu) => {
-            Sign::new(Doing::Gpu, caller, "waits in a GPU runtime")
+        _ if gpu_runtime.is_some() && origin().is_none_or(|code| code.kind != Kind::Gpu) => {
+            Sign::new(Doing::Gpu, gpu_runtime, "waits in a GPU runtime")
         }
         _ => Sign { library: caller.filter(|library| library.kind != Kind::Gpu), ..plain(task, Some(&call)) },
     }
+}
+
+/// The GPU runtime that made the call, if one did. One address on the stack may be left from an earlier call, but a
+/// runtime that waits is several calls deep.
+fn waiting_gpu_runtime(callers: &[Arc<Library>]) -> Option<Arc<Library>> {
+    let is_gpu = |library: &&Arc<Library>| library.kind == Kind::Gpu;
+    let nearest = callers.first()?;
+    let in_runtime: Vec<_> = callers.iter().take(4).filter(is_gpu).collect();
+    let is_waiting = if is_gpu(&nearest) {
+        in_runtime.len() >= 2
+    } else {
+        // A communication library that waits is several calls deep too, so a lone address in one is a leftover.
+        nearest.communicates() && in_runtime.len() == 3
+    };
+    is_waiting.then(|| in_runtime[0].clone())
 }
 
 fn plain(task: Task, call: Option<&Call>) -> Sign {
@@ -162,4 +175,19 @@ fn unseen(task: Task, map: &CodeMap, descriptors: &mut Descriptors) -> Sign {
     let words =
         "waits, and the kernel does not show on what: run qpwatch as root, or `sysctl kernel.yama.ptrace_scope=0`";
     Sign::new(doing, None, words)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_leftover_address_neither_makes_nor_hides_a_wait_in_a_gpu_runtime() {
+        use Kind::{Application, Gpu, Ucx};
+        let waits =
+            |kinds: [Kind; 4]| waiting_gpu_runtime(&kinds.map(|kind| Arc::new(Library { name: None, kind }))).is_some();
+        assert!(waits([Gpu, Gpu, Application, Application]) && waits([Ucx, Gpu, Gpu, Gpu]));
+        assert!(!waits([Gpu, Application, Application, Application]) && !waits([Ucx, Ucx, Gpu, Gpu]));
+        assert!(!waits([Application, Gpu, Gpu, Gpu]));
+    }
 }
