@@ -145,7 +145,8 @@ fn each_task_of_an_lsf_array_leaves_a_summary_of_its_own() {
 #[ignore = "needs root, namespaces and FUSE"]
 fn a_full_disk_is_reported_and_the_summary_is_saved_once_there_is_room() {
     isolated(|| {
-        let node = Node::start("stall --ranks 1");
+        let node = Node::start("--ranks 1");
+        node.stall(0, 0);
         let dir = crate::support::scratch();
         let fill = "mkdir jobs && mount -t tmpfs -o size=64k full jobs && { cat /dev/zero >jobs/filler || true; }";
         assert!(Command::new("sh").args(["-c", fill]).current_dir(&dir).output().unwrap().status.success());
@@ -153,11 +154,33 @@ fn a_full_disk_is_reported_and_the_summary_is_saved_once_there_is_room() {
         let trouble = daemon.wait_for_event("trouble");
         assert!(trouble["message"].as_str().unwrap().ends_with("jobs: no storage space"), "{trouble}");
         daemon.wait_for_event("stuck");
+        // Forgetting a job writes nothing, and so does not show that there is room.
+        daemon.ask(json!({"op": "summary", "job": "1000", "uid": 0, "forget": true}));
+        node.stall(0, 1);
+        let count = |kind: &str| daemon.events().iter().filter(|event| event["event"] == kind).count();
+        wait_for("the second stall", || (count("stuck") > 1).then_some(()));
         std::fs::remove_file(dir.path().join("jobs/filler")).unwrap();
         wait_for("the trouble to pass", || {
             (!daemon.dump()["findings"].to_string().contains("summaries")).then_some(())
         });
         assert_eq!(dir.path().join("jobs/1000").read_dir().unwrap().count(), 1);
+        assert_eq!(count("trouble"), 1);
         rustix::mount::unmount(dir.path().join("jobs"), rustix::mount::UnmountFlags::DETACH).unwrap();
     });
+}
+
+#[test]
+#[ignore = "needs root and FUSE"]
+fn a_job_that_starts_between_two_routine_looks_has_a_summary() {
+    let first = Node::start("--ranks 1");
+    // Routine looks are then a minute apart.
+    let daemon = Setup::new().watch(first.parent()).config("watch.interval = 6\nwatch.stuck_after = 60").start();
+    let last_seen = |job: &str| {
+        let answer = daemon.ask(json!({"op": "summary", "job": job}));
+        answer["summaries"][0]["summary"]["last_seen"].as_str()?.parse::<jiff::Timestamp>().ok()
+    };
+    let earlier_look = wait_for("the first job's summary", || last_seen("1000"));
+    let _second = Node::with("--ranks 1 --job 5").parent(first.parent()).start();
+    let look = wait_for("the second job's summary", || last_seen("5"));
+    assert!(look.duration_since(earlier_look).as_secs() < 55, "only the routine look at {look} found the job");
 }
