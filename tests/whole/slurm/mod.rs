@@ -142,7 +142,8 @@ fn a_claimed_job_id_requeues_nothing_and_alters_no_summary() {
         wait_for("the requeued job to wait", || {
             (sh(0, &format!("squeue -h -j {own} -o %T")) == "PENDING").then_some(())
         });
-        sh(0, &format!("scontrol update JobId={own} StartTime=now"));
+        // Slurm refuses a run that starts in the second in which it revoked the last one's credential.
+        sh(0, &format!("scontrol update JobId={own} StartTime=now+3"));
         let stalls = || cluster.log("n1/daemon.log").matches(&format!("job {own} stuck:")).count();
         wait_for("the second run", || (stalls() == 2 || restarts(&own) == "2").then_some(()));
         cluster.cancel(&own);
