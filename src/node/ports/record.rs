@@ -29,6 +29,7 @@ pub struct KnownPort {
     pub address: Option<String>,
     pub driver: Option<String>,
     card: Option<String>,
+    #[serde(with = "StoredSpeed")]
     best: Speed,
 }
 
@@ -44,10 +45,32 @@ struct Log {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct LoggedFault {
     subject: Option<String>,
+    #[serde(with = "StoredKind")]
     kind: Kind,
     /// When it was last logged, in seconds since boot.
     at_s: u64,
     text: String,
+}
+
+/// How the file spells a [`Speed`], whatever the readings call its fields.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Speed")]
+struct StoredSpeed {
+    #[serde(default)]
+    rate_gbps: f64,
+    #[serde(default)]
+    pcie_width: u32,
+    #[serde(default)]
+    pcie_speed_gts: f64,
+}
+
+/// How the file spells a [`Kind`].
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Kind", rename_all = "kebab-case")]
+enum StoredKind {
+    Failure,
+    Incident,
+    Recovery,
 }
 
 impl KnownPort {
