@@ -6,23 +6,18 @@ mod cli;
 mod config;
 mod daemon;
 mod doctor;
-mod fabric;
+#[cfg(test)]
+mod example;
 mod gather;
 mod hook;
 mod hook_phase;
-mod job;
 mod metrics;
-mod node;
 mod pipeline;
 mod probe;
 mod reader;
 mod recording;
-mod report;
 mod summary_store;
-mod sys;
 mod top;
-mod units;
-mod vfs;
 mod watch;
 
 fn main() -> std::process::ExitCode {

@@ -8,10 +8,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, ensure};
 
 use crate::config::{Config, NODE_STATE_DIR};
-use crate::job::summary::{Summary, VERSION};
-use crate::report::Workload;
-use crate::sys::dir::{json_files, make_dir};
-use crate::sys::{file, user};
+use job::summary::{Summary, VERSION};
+use model::report::Workload;
+use sys::dir::{json_files, make_dir};
+use sys::{file, user};
 
 const LARGEST_FILE: u64 = 8 << 20;
 /// What NFS makes of root.

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use anyhow::bail;
 
-use crate::job::hostlist;
-use crate::job::record::{Allocation, Record, Stage};
-use crate::sys::tools::Tools;
+use job::hostlist;
+use job::record::{Allocation, Record, Stage};
+use sys::tools::Tools;
 
 const FIELDS: &str = "user:64 stat:16 exec_host jobindex delimiter='|'";
 

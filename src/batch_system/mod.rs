@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use crate::job::record::Record;
-use crate::sys::tools::Tools;
-use crate::sys::user::uid_of;
-use crate::sys::words::JobId;
+use job::record::Record;
+use sys::tools::Tools;
+use sys::user::uid_of;
+use sys::words::JobId;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "kebab-case")]

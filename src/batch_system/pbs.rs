@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use anyhow::Context;
 
-use crate::job::hostlist;
-use crate::job::record::{Allocation, Record, Stage};
-use crate::sys::tools::Tools;
+use job::hostlist;
+use job::record::{Allocation, Record, Stage};
+use sys::tools::Tools;
 
 pub async fn look_up(tools: &Tools, id: &str, deadline: Duration) -> anyhow::Result<Vec<Record>> {
     let arguments: &[&str] = if id.contains("[]") { &["-f", "-t", id] } else { &["-f", id] };

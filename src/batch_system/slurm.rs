@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use anyhow::bail;
 
-use crate::job::hostlist;
-use crate::job::record::{Allocation, Record, Stage};
-use crate::report::workload::first_component;
-use crate::sys::tools::Tools;
+use job::hostlist;
+use job::record::{Allocation, Record, Stage};
+use model::report::workload::first_component;
+use sys::tools::Tools;
 
 /// None of these fields holds text that the job's owner chose.
 const FIELDS: &str = "--Format=JobID:|,UserID:|,GroupID:|,State:|,RestartCnt:|,NodeList:|,\

@@ -10,8 +10,8 @@ use rustix::io::Errno;
 use rustix::net::SendFlags;
 
 use super::locate;
-use crate::units::Pid;
-use crate::vfs::tree::Tree;
+use model::units::Pid;
+use sources::ucx::Tree;
 
 const MAX_REQUEST: usize = 1024;
 const MAX_ANSWER: u32 = 16 << 20;

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, bail, ensure};
 use rustix::fs::StatVfsMountFlags;
 
-use crate::sys::user::own_uid;
+use sys::user::own_uid;
 
 /// The shared object. Packages install it as `PREFIX/lib/qpwatch/` and then [`FILE_NAME`].
 pub const BYTES: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libqpwatch_bridge.so"));

@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 use rustix::io::Errno;
 
 use super::socket;
-use crate::node::proc::live_thread;
-use crate::units::Pid;
+use model::units::Pid;
+use sys::live_thread;
 
 /// The bridge's own numbers are below 2,100, unless the program had taken those.
 const MOST_DESCRIPTORS: usize = 65_536;

@@ -9,4 +9,4 @@ pub mod socket;
 
 pub use client::connect;
 
-use crate::node::proc::has_bridge_thread as listens;
+use node::proc::has_bridge_thread as listens;

@@ -7,8 +7,8 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::config::Config;
 use crate::pipeline::Check;
-use crate::report::{self, Report, legacy};
-use crate::units::Span;
+use model::report::{self, Report, legacy};
+use model::units::Span;
 
 /// Watch this node for a while, then say what is stuck
 #[derive(clap::Args)]
@@ -61,7 +61,7 @@ impl LookArgs {
         // Drawn only where standard error is a terminal.
         let bar = ProgressBar::new(self.interval.0.as_millis() as u64)
             .with_style(ProgressStyle::with_template("watching {bar:30} {percent:>3}%  {msg}")?);
-        let report = crate::sys::block_on(async {
+        let report = sys::block_on(async {
             let mut check = Check::start(&config, self.interval.0, self.job.as_deref())?;
             prepare(&mut check)?;
             let progress = |elapsed: std::time::Duration, (read, found)| {

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use crate::config::{self, Config};
 use crate::daemon::{self, reload::Source};
-use crate::units::Span;
+use model::units::Span;
 
 /// Watch this node until stopped, in the foreground
 ///
@@ -61,6 +61,6 @@ impl Args {
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let source = Source { file: args.config.clone(), flags: Box::new(move |config| args.override_file(config)) };
-    crate::sys::block_on(daemon::serve(source))?;
+    sys::block_on(daemon::serve(source))?;
     Ok(ExitCode::SUCCESS)
 }

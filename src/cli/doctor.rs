@@ -42,7 +42,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     config.daemon.sysfs = args.sysfs.or(config.daemon.sysfs);
     let socket = args.socket.or(config.daemon.socket.clone());
-    let mut facts = crate::sys::block_on(Facts::gather(&config, socket))?;
+    let mut facts = sys::block_on(Facts::gather(&config, socket))?;
     facts.config_error = config_error;
     facts.bridged |= args.bridge;
     let diagnosis = Diagnosis::of(&facts);

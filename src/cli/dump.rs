@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use crate::daemon::client;
-use crate::report::Report;
+use model::report::Report;
 
 const PATIENCE: Duration = Duration::from_secs(30);
 

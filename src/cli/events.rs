@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use anyhow::Context;
 
 use crate::daemon::{client, journal};
-use crate::report::Event;
+use model::report::Event;
 
 /// Print the daemon's stored events, oldest first
 ///

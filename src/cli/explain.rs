@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use crate::report::{self, Explanation};
+use model::report::{self, Explanation};
 
 /// Show the evidence behind one QP's verdict, and what to try next
 #[derive(clap::Args)]

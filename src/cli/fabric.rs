@@ -3,8 +3,8 @@
 use std::io::IsTerminal;
 use std::process::ExitCode;
 
-use crate::fabric::verdict::Verdict;
-use crate::fabric::{errors, routing};
+use fabric::verdict::Verdict;
+use fabric::{errors, routing};
 
 /// Check the fabric: port errors, silent nodes, fat-tree routing
 #[derive(clap::Args)]
@@ -39,7 +39,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             // Also after a failure, or the last good file would go on saying that all is well.
             if let Some(path) = &options.textfile {
                 let page = crate::metrics::fabric::text(&report);
-                report.verdict.attempt(crate::sys::file::replace(path, page.as_bytes(), 0o644));
+                report.verdict.attempt(sys::file::replace(path, page.as_bytes(), 0o644));
             }
             show(&report, &report.verdict, args.json, || errors::print::text(&report))
         }
@@ -59,7 +59,7 @@ fn show(
     // What could not be read goes to standard error too, unless a person would then see it twice.
     if json || !std::io::stdout().is_terminal() {
         let blind = verdict.findings.iter().filter(|finding| finding.blind);
-        blind.for_each(|finding| super::complain(&anyhow::anyhow!("{}", crate::report::text::plain(&finding.text))));
+        blind.for_each(|finding| super::complain(&anyhow::anyhow!("{}", model::report::text::plain(&finding.text))));
     }
     if json { super::print_json(report) } else { super::print(&text()) }?;
     Ok(verdict.status.exit_code())

@@ -9,8 +9,8 @@ use schemars::generate::SchemaSettings;
 use schemars::transform::RecursiveTransform;
 use serde_json::Value;
 
-use crate::report::{Event, Report};
-use crate::{bridge, sys};
+use crate::bridge;
+use model::report::{Event, Report};
 
 /// Write man pages, shell completions, JSON Schemas or the bridge's library
 #[derive(clap::Args)]

@@ -8,7 +8,7 @@ use crate::config::Config;
 use crate::daemon::journal;
 use crate::hook::guard::{self, Ending, Word};
 use crate::hook::{self, Call, HoldFile, Phase};
-use crate::report::text;
+use model::report::text;
 
 /// For the batch scheduler; ends within 5 s plus any probes, and exits 0 on any trouble of its own
 #[derive(clap::Args)]
@@ -62,7 +62,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let outcome = match &args.link_to {
         Some(target) => hook::private_tmp::link(target).map(|()| Ending::default()),
         None if worker => work(args),
-        None => crate::sys::block_on(guard::supervise()),
+        None => sys::block_on(guard::supervise()),
     };
     let ending = outcome.map_err(|error| give_up(format!("{error:#}"))).ok();
     if worker {

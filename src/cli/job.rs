@@ -7,10 +7,10 @@ use anyhow::ensure;
 
 use crate::config::{Config, Launcher};
 use crate::gather::Query;
-use crate::job::{self, hostlist, print};
-use crate::node::discovery::surrounding_job;
-use crate::sys::words::JobId;
-use crate::units::Span;
+use job::{self, hostlist, print};
+use model::units::Span;
+use node::discovery::surrounding_job;
+use sys::words::JobId;
 
 /// One verdict for a job, running or ended, from all its nodes
 #[derive(clap::Args)]
@@ -74,7 +74,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let query = Query {
         live: args.live || args.id.is_none() || args.id == surrounding(),
         id: args.id.or_else(|| surrounding().filter(|_| args.from.is_empty())),
-        uid: args.user.as_deref().map(crate::sys::user::uid_of).transpose()?,
+        uid: args.user.as_deref().map(sys::user::uid_of).transpose()?,
         hosts,
         launcher: args.launcher,
         socket: args.socket,

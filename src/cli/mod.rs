@@ -23,8 +23,8 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use crate::node::discovery::Ids;
-use crate::report::{self, Report, Status, text};
+use model::report::{self, Report, Status, text};
+use node::discovery::Ids;
 
 /// Watchdog for stuck RDMA queue pairs on InfiniBand and RoCE nodes
 #[derive(Parser)]

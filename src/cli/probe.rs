@@ -7,9 +7,9 @@ use anyhow::{Context, ensure};
 
 use crate::config::Config;
 use crate::probe::{self, Outcome, Probe, fca};
-use crate::report::{SCHEMA, text};
-use crate::sys::command::until_interrupted;
-use crate::units::Span;
+use model::report::{SCHEMA, text};
+use model::units::Span;
+use sys::command::until_interrupted;
 
 /// Run active checks of services; exit 0 if all pass and 1 otherwise
 #[derive(clap::Args)]

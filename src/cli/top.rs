@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::ensure;
 
 use crate::top::{self, Daemon};
-use crate::units::Span;
+use model::units::Span;
 
 /// A live view of jobs, ranks, QPs and ports, worst first
 #[derive(clap::Args)]

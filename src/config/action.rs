@@ -2,9 +2,9 @@
 
 use serde::Deserialize;
 
-use crate::report::EventKind;
-use crate::sys::words::{CommandLine, Label};
-use crate::units::Span;
+use model::report::EventKind;
+use model::units::Span;
+use sys::words::{CommandLine, Label};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "Written")]

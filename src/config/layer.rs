@@ -24,7 +24,7 @@ pub fn read_with_fragments(file: &Path, named: bool, all: &mut Table) -> anyhow:
         listed => listed?,
     };
     for path in [file].into_iter().chain(fragments.iter().map(PathBuf::as_path)) {
-        let text = match crate::sys::file::read_text(path, LARGEST_FILE) {
+        let text = match sys::file::read_text(path, LARGEST_FILE) {
             Err(error) if closed(&error) || (missing(&error) && !named && path == file) => continue,
             text => text?,
         };

@@ -16,16 +16,17 @@ pub use self::action::Action;
 pub use self::job::Launcher;
 pub use self::places::{NODE_STATE_DIR, fragment_dir, private_dir};
 pub use self::ranges::{interval, positive};
+pub use self::watch::WatchSettings;
 use crate::batch_system::Scheduler;
-use crate::sys::tools::Tools;
-use crate::sys::user::own_uid;
+use sys::tools::Tools;
+use sys::user::own_uid;
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub daemon: Daemon,
-    pub watch: crate::watch::Settings,
-    pub ports: crate::watch::ports::Settings,
+    pub watch: WatchSettings,
+    pub ports: detect::ports::Settings,
     pub metrics: crate::metrics::Settings,
     pub hook: hook::Settings,
     pub job: job::Settings,
@@ -115,12 +116,12 @@ impl Config {
     }
 
     /// What bears on the verdict on a whole job.
-    pub fn verdict_settings(&self) -> crate::job::Settings {
-        crate::job::Settings { quiet_after: self.watch.quiet_after, accept: self.watch.accept.clone() }
+    pub fn verdict_settings(&self) -> ::job::Settings {
+        ::job::Settings { quiet_after: self.watch.quiet_after, accept: self.watch.accept.clone() }
     }
 
     pub fn host(&self) -> String {
-        self.daemon.host.clone().unwrap_or_else(crate::sys::host_name)
+        self.daemon.host.clone().unwrap_or_else(sys::host_name)
     }
 }
 
@@ -137,3 +138,4 @@ fn site_settings_for_users() -> anyhow::Result<toml::Table> {
 
 #[cfg(test)]
 mod tests;
+mod watch;

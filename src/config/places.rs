@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::sys::user::own_uid;
+use sys::user::own_uid;
 
 pub const SITE_FILE: &str = "/etc/qpwatch/qpwatch.toml";
 pub const NODE_SOCKET: &str = "/run/qpwatch/qpwatch.sock";

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::Config;
-use crate::report::Visibility;
-use crate::units::Span;
+use model::report::Visibility;
+use model::units::Span;
 
 /// Parses the time between two looks.
 pub fn interval(text: &str) -> Result<Span, String> {

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::units::Span;
+use model::units::Span;
 
 /// Loads `main` with these fragments. An error loses the name of the temporary directory.
 fn load(main: impl AsRef<[u8]>, fragments: &[(&str, &str)]) -> Result<Config, String> {

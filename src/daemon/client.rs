@@ -12,8 +12,8 @@ use serde::de::DeserializeOwned;
 use super::socket::END_OF_EVENTS;
 use crate::batch_system::Scheduler;
 use crate::config::{Config, private_dir};
-use crate::node::proc::{self, Stat};
-use crate::units::Pid;
+use model::units::Pid;
+use node::proc::{self, Stat};
 
 /// Room for a report of more than a million QPs.
 const LONGEST_ANSWER: u64 = 512 << 20;

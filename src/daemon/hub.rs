@@ -12,9 +12,9 @@ use super::history::History;
 use super::journal::Journal;
 use crate::config::Config;
 use crate::pipeline::{Clock, Pipeline};
-use crate::report::{Event, EventKind, Finding, Report, Scope, Status};
-use crate::units::Pid;
 use crate::watch::Watch;
+use model::report::{Event, EventKind, Finding, Report, Scope, Status};
+use model::units::Pid;
 
 /// How many batches a task may fall behind before it is told that it lagged.
 const BATCHES: usize = 1024;
@@ -56,7 +56,7 @@ impl Hub {
 
     /// The report without its QPs, and with the daemon's own troubles.
     pub fn overview(&self, scope: &Scope) -> Report {
-        let mut report = self.watch.borrow().overview(self.clock.now(), scope);
+        let mut report = self.watch.borrow().detector().overview(self.clock.now(), scope);
         // The status is about the node's jobs, and the watching goes on through every trouble.
         for text in self.troubles.borrow().values() {
             report.add(Finding { status: Status::Ok, blind: false, text: text.clone(), remedy: None });
@@ -66,7 +66,7 @@ impl Hub {
 
     /// The shortest time between the overviews that a task takes by routine.
     pub fn between_overviews(&self) -> Duration {
-        OVERVIEW_FOR_A_QUEUE * self.watch.borrow().size() as u32
+        OVERVIEW_FOR_A_QUEUE * self.watch.borrow().detector().size() as u32
     }
 
     /// Sets or clears what hinders one concern. A new trouble becomes an event and a finding.
@@ -83,7 +83,7 @@ impl Hub {
     }
 
     pub(super) fn trouble_event(&self, message: String) -> Event {
-        Event::new(EventKind::Trouble, Timestamp::now(), self.watch.borrow().host(), message)
+        Event::new(EventKind::Trouble, Timestamp::now(), &self.watch.borrow().detector().rules().host, message)
     }
 
     /// Hands events to the history, the journal and every task that listens. Never waits.

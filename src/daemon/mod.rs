@@ -95,7 +95,7 @@ async fn sample(mut pipeline: Pipeline, hub: &Hub, mut turned: impl FnMut(bool))
             events = pipeline.step() => {
                 hub.publish(events);
                 hub.reader_pids.replace(pipeline.reader_pids());
-                let size_before = std::mem::replace(&mut size, hub.watch.borrow().size());
+                let size_before = std::mem::replace(&mut size, hub.watch.borrow().detector().size());
                 if size > size_before {
                     hub.grown.notify_one();
                 }

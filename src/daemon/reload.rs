@@ -123,7 +123,7 @@ fn adopt(hub: &Hub, mut new: Config) -> Option<String> {
     ];
     let waiting: Vec<_> = waiting.into_iter().flatten().collect();
     if new.daemon.host != running.daemon.host {
-        hub.watch.borrow_mut().set_host(new.host());
+        hub.watch.borrow_mut().rules_mut().host = new.host();
     }
     hub.config.send_replace(Rc::new(new));
     hub.journal.say("the configuration is reloaded".into());

@@ -15,10 +15,10 @@ use tokio::task::{spawn_blocking, spawn_local};
 
 use super::hub::Hub;
 use crate::recording::Writer;
-use crate::report::EventKind;
-use crate::units::{Pid, Time};
-use crate::watch::Rules;
-use crate::watch::evidence::Evidence;
+use crate::watch::Input;
+use detect::Rules;
+use model::report::EventKind;
+use model::units::{Pid, Time};
 
 const MOST_FILES: usize = 256;
 const MOST_BYTES: u64 = 64 << 20;
@@ -44,7 +44,7 @@ pub async fn serve(hub: Rc<Hub>) {
         for event in batch.iter().filter(|event| matches!(event.event, EventKind::Stuck | EventKind::Unconfirmed)) {
             let Some(pid) = event.pid.filter(|pid| !saved.contains_key(pid)) else { continue };
             saved.insert(pid, now);
-            let (story, rules) = (hub.recent.borrow().story(pid, now), hub.watch.borrow().rules().clone());
+            let (story, rules) = (hub.recent.borrow().story(pid, now), hub.watch.borrow().detector().rules().clone());
             let name = format!("{}-{pid}.qpw", event.time.strftime("%Y%m%dT%H%M%SZ"));
             let _ = queue.try_send(Stall { name, rules, story });
         }
@@ -55,7 +55,7 @@ pub async fn serve(hub: Rc<Hub>) {
 struct Stall {
     name: String,
     rules: Rules,
-    story: Vec<(Time, Arc<Evidence>)>,
+    story: Vec<(Time, Arc<Input>)>,
 }
 
 #[derive(Clone)]
@@ -67,8 +67,8 @@ struct Recording {
 impl Stall {
     fn encode(self) -> std::io::Result<Recording> {
         let mut writer = Writer::new(Vec::new(), &self.rules)?;
-        for (time, evidence) in &self.story {
-            writer.write(*time, evidence)?;
+        for (time, input) in &self.story {
+            writer.write(*time, input)?;
         }
         Ok(Recording { name: self.name, bytes: writer.finish()?.into() })
     }
@@ -131,7 +131,7 @@ fn save(dir: &Path, name: &str, recording: &[u8]) -> anyhow::Result<()> {
             fs::remove_file(file)?;
         }
     }
-    crate::sys::file::replace(&dir.join(name), recording, 0o600)
+    sys::file::replace(&dir.join(name), recording, 0o600)
 }
 
 #[cfg(test)]

@@ -14,11 +14,11 @@ use tokio::task::{spawn_blocking, spawn_local};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::hub::Hub;
-use crate::job::summary::{Remembered, Stall, Summary};
-use crate::report::{Event, EventKind, Scope, Visibility, Workload};
 use crate::summary_store::Store;
-use crate::sys::dir::make_dir;
-use crate::units::Time;
+use job::summary::{Remembered, Stall, Summary};
+use model::report::{Event, EventKind, Scope, Visibility, Workload};
+use model::units::Time;
+use sys::dir::make_dir;
 
 const MOST_JOBS: usize = 256;
 /// Only the id of an array brings more than one.
@@ -134,7 +134,7 @@ impl Summaries {
         ensure!(scope.uid.is_none() || !(request.forget || request.host.is_some()), "only root may change a summary");
         if let Some(host) = request.host.filter(|_| self.hub.config.borrow().daemon.host.is_none()) {
             ensure!(host.len() <= 255, "`host` is too long");
-            self.hub.watch.borrow_mut().set_host(host);
+            self.hub.watch.borrow_mut().rules_mut().host = host;
         }
         let mut table = self.table.borrow_mut();
         if request.forget {
@@ -251,7 +251,8 @@ impl Summaries {
     }
 
     async fn reload(&self) {
-        let (store, own, host) = (self.store.clone(), self.own, self.hub.watch.borrow().host().to_owned());
+        let (store, own, host) =
+            (self.store.clone(), self.own, self.hub.watch.borrow().detector().rules().host.to_owned());
         let load = move || if own { store.load_all() } else { store.load_own(&host) };
         let found = spawn_blocking(load).await.unwrap_or_default();
         let mut table = self.table.borrow_mut();

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use sd_notify::NotifyState;
 
 use super::hub::Hub;
-use crate::report::{Scope, print, text};
+use model::report::{Scope, print, text};
 
 /// A process that never answers must not hold up the boot.
 const READY_AT_THE_LATEST: Duration = Duration::from_secs(5);

@@ -23,10 +23,10 @@ use tokio::task::JoinSet;
 
 use crate::bridge::socket;
 use crate::config::Config;
-use crate::node::discovery::JOB_VARIABLES;
-use crate::node::proc::Stat;
-use crate::sys::user::own_uid;
-use crate::units::Pid;
+use model::units::Pid;
+use node::discovery::JOB_VARIABLES;
+use node::proc::Stat;
+use sys::user::own_uid;
 
 /// How long a rank's start may be held up.
 const JOIN_WAIT: Duration = Duration::from_secs(10);
@@ -102,7 +102,7 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
     rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
     listener.set_nonblocking(true)?;
     nix::unistd::daemon(true, true).context("cannot detach the watcher")?;
-    crate::sys::block_on(async {
+    sys::block_on(async {
         let mut terminate = signal(SignalKind::terminate())?;
         let ranks = ranks_last(tokio::net::UnixListener::from_std(listener)?);
         let end = async {

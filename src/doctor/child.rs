@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use tokio::process::Command;
 
-use crate::sys::command;
-use crate::sys::tools::Tools;
+use sys::command;
+use sys::tools::Tools;
 
 pub const TIMEOUT: Duration = Duration::from_secs(5);
 /// Above the largest slurm.conf, which lists every node.

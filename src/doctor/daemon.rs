@@ -8,9 +8,9 @@ use rustix::thread::CapabilitySet;
 use super::{Check, Facts, child};
 use crate::config::Config;
 use crate::daemon::client;
-use crate::node::proc;
-use crate::report::Report;
-use crate::sys::user::own_uid;
+use model::report::Report;
+use node::proc;
+use sys::user::own_uid;
 
 /// Without any one of these, root's daemon cannot read other users' jobs.
 const FOR_OTHER_USERS: CapabilitySet =

@@ -3,8 +3,8 @@
 use rustix::thread::CapabilitySet;
 
 use super::{Check, Facts};
-use crate::report::text::or_dash;
-use crate::report::{Port, Status};
+use model::report::text::or_dash;
+use model::report::{Port, Status};
 
 /// Described in one check; a node with virtual functions can have hundreds.
 const MAX_PORTS: usize = 16;

@@ -10,12 +10,13 @@ use super::child::{self, Access};
 use super::daemon::{self, RootDaemon};
 use super::slurm::Slurm;
 use crate::config::Config;
-use crate::node::{activity, kernel_log, proc};
 use crate::pipeline::Check;
-use crate::report::{Finding, Report, Visibility};
-use crate::sys::user::own_uid;
-use crate::units::Pid;
-use crate::watch::evidence::Evidence;
+use crate::watch::Input;
+use model::evidence::Evidence;
+use model::report::{Finding, Report, Visibility};
+use model::units::Pid;
+use node::{activity, kernel_log, proc};
+use sys::user::own_uid;
 
 /// Long enough to list the processes, and too short to judge a QP.
 const LOOK: Duration = Duration::from_millis(500);
@@ -63,8 +64,8 @@ impl Facts {
         let daemon = tokio::task::spawn_blocking(move || daemon::find(socket));
         let (mut check, blind_spots) = (Check::start(config, LOOK, None)?, Rc::new(Cell::new(Vec::new())));
         let searched = blind_spots.clone();
-        check.tap(move |_, evidence| {
-            if let Evidence::Searched(found) = evidence {
+        check.tap(move |_, input| {
+            if let Input::Evidence(Evidence::Searched(found)) = input {
                 searched.set(found.clone());
             }
         });

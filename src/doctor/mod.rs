@@ -14,8 +14,8 @@ mod tests;
 use serde::Serialize;
 
 pub use self::facts::Facts;
-use crate::report::text::{count, plain};
-use crate::report::{SCHEMA, Status};
+use model::report::text::{count, plain};
+use model::report::{SCHEMA, Status};
 
 #[derive(Debug, Serialize)]
 pub struct Diagnosis {

@@ -1,8 +1,8 @@
 //! The processes that run now, and what keeps any of them from being seen.
 
 use super::{Check, Facts, rollout};
-use crate::report::text::{count, plain};
-use crate::report::{Finding, Process, Visibility};
+use model::report::text::{count, plain};
+use model::report::{Finding, Process, Visibility};
 
 pub const RUN: &str = "start the job as `qpwatch run -- COMMAND` (after srun or mpirun), which works with any UCX";
 

@@ -6,7 +6,7 @@ use std::path::Path;
 use super::facts::MOUNT_DIR;
 use super::processes::{RUN, names, remedy};
 use super::{Check, Facts, rollout};
-use crate::report::{Status, Visibility};
+use model::report::{Status, Visibility};
 
 pub fn checks(facts: &Facts) -> Vec<Check> {
     let Some(slurm) = facts.slurm.as_ref().filter(|_| facts.files.is_some() && facts.programs.is_some()) else {

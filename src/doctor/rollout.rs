@@ -2,7 +2,7 @@
 
 use super::Check;
 use super::slurm::{PACKAGE_DIR, Slurm};
-use crate::report::Status;
+use model::report::Status;
 
 pub const NAME: &str = "rollout";
 pub const TURN_ON: &str = "add `include /usr/lib/qpwatch/spank.conf` as the last line of Slurm's plugstack.conf";

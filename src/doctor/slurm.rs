@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use super::child;
 use crate::bridge::library::FILE_NAME;
 use crate::config::Config;
-use crate::sys::user::own_uid;
+use sys::user::own_uid;
 
 pub const PACKAGE_DIR: &str = "/usr/lib/qpwatch";
 const CONF_DIRS: [&str; 5] = ["/etc/slurm", "/etc/slurm-llnl", "/run/slurm/conf", "/usr/local/etc", "/opt/slurm/etc"];

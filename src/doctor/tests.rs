@@ -6,7 +6,7 @@ use super::child::Access;
 use super::daemon::RootDaemon;
 use super::slurm::Slurm;
 use super::*;
-use crate::units::Pid;
+use model::units::Pid;
 
 const ALICE: u32 = 1001;
 

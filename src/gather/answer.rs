@@ -7,10 +7,10 @@ use serde_json::json;
 
 use crate::config::Config;
 use crate::daemon::client;
-use crate::job::summary::{Remembered, Summary};
-use crate::report::workload::whole_array;
-use crate::report::{JobState, Report};
 use crate::summary_store::Store;
+use job::summary::{Remembered, Summary};
+use model::report::workload::whole_array;
+use model::report::{JobState, Report};
 
 const DAEMONS_TIME: Duration = Duration::from_secs(5);
 /// A check finds its processes only after it has begun, so it sees no job wait for all of its interval.
@@ -29,7 +29,7 @@ pub struct Question<'a> {
 
 impl Question<'_> {
     pub fn answer_to_launcher(&self) -> anyhow::Result<String> {
-        Ok(super::frames::wrap(&crate::sys::host_name(), &self.answer()?))
+        Ok(super::frames::wrap(&sys::host_name(), &self.answer()?))
     }
 
     /// As JSON: the daemon's report, what is remembered of a job that has left, or a check.
@@ -66,7 +66,7 @@ impl Question<'_> {
     }
 
     fn check(&self) -> anyhow::Result<Report> {
-        let mut report = crate::sys::block_on(crate::pipeline::check(self.config, self.interval, self.id))?;
+        let mut report = sys::block_on(crate::pipeline::check(self.config, self.interval, self.id))?;
         // A check raises quiet only for a job that it was given by name.
         for job in report.jobs.iter_mut().filter(|job| self.id.is_none() && job.state == JobState::Waiting) {
             job.quiet |= job.quiet_s.is_some_and(|quiet| quiet >= NEARLY_ALL * self.interval.as_secs_f64());

@@ -13,10 +13,10 @@ use tokio::time::Instant;
 use super::{frames, saved};
 use crate::batch_system::owner_uid;
 use crate::config::Launcher;
-use crate::job::evidence::{Evidence, NoAnswer};
-use crate::job::record::{Allocation, Record, Stage};
-use crate::sys::tools::Tools;
-use crate::sys::{command, user};
+use job::evidence::{Evidence, NoAnswer};
+use job::record::{Allocation, Record, Stage};
+use sys::tools::Tools;
+use sys::{command, user};
 
 /// Nodes that are asked at once, by the launchers that connect to each.
 const FANOUT: usize = 128;

@@ -16,14 +16,14 @@ use self::launch::Launch;
 use self::saved::Saved;
 use crate::batch_system::{Scheduler, owner_uid};
 use crate::config::{Config, Launcher};
-use crate::job::evidence::{Evidence, NoAnswer};
-use crate::job::record::{Record, Stage};
-use crate::report::workload::{first_component, whole_array};
 use crate::summary_store::Store;
-use crate::sys::command::until_interrupted;
-use crate::sys::user::own_uid;
-use crate::sys::words::JobId;
-use crate::units::Span;
+use job::evidence::{Evidence, NoAnswer};
+use job::record::{Record, Stage};
+use model::report::workload::{first_component, whole_array};
+use model::units::Span;
+use sys::command::until_interrupted;
+use sys::user::own_uid;
+use sys::words::JobId;
 
 const SCHEDULERS_TIME: Duration = Duration::from_secs(10);
 
@@ -133,7 +133,7 @@ impl Query {
         let is_schedulers = |id: &&JobId| scheduler != Scheduler::None && !id.as_str().starts_with("launcher-");
         let Some(id) = self.id.as_ref().filter(is_schedulers) else { return Ok(false) };
         let deadline = (self.timeout.0 / 2).min(SCHEDULERS_TIME);
-        let mut records = match crate::sys::block_on(scheduler.look_up(&self.config.tools(), id, deadline)) {
+        let mut records = match sys::block_on(scheduler.look_up(&self.config.tools(), id, deadline)) {
             Ok(records) => records,
             Err(error) => {
                 evidence.gaps.push(format!("{error:#}"));

@@ -6,7 +6,7 @@ use anyhow::{Context, bail};
 
 use super::drain::{self, Health, Node, Step};
 use crate::batch_system::Scheduler;
-use crate::sys::tools::Tools;
+use sys::tools::Tools;
 
 const PATIENCE: Duration = Duration::from_millis(2500);
 /// The most that `pbsnodes -C` takes.

@@ -9,7 +9,7 @@ use super::context::{self, Job};
 use super::{HoldFile, Phase};
 use crate::config::Config;
 use crate::daemon::{client, journal};
-use crate::job::summary::Remembered;
+use job::summary::Remembered;
 
 pub struct Call {
     pub phase: Phase,

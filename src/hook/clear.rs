@@ -6,8 +6,8 @@ use super::hold::HoldFile;
 use super::ledger::{Ledger, Snapshot};
 use super::{health, ports};
 use crate::config::Config;
-use crate::node::kernel_log::{self, KernelLog};
-use crate::node::ports::PortReader;
+use node::kernel_log::{self, KernelLog};
+use node::ports::PortReader;
 
 /// Forgets what is held against the node, and gives a line for each thing forgotten and each that still shows.
 pub fn clear(config: &Config, config_file: Option<&Path>) -> anyhow::Result<Vec<String>> {

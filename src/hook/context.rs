@@ -4,9 +4,9 @@ use anyhow::Context;
 use nix::unistd::{self, Gid, Group, Uid};
 
 use crate::batch_system::Scheduler;
-use crate::report::Workload;
-use crate::sys::user::own_uid;
-use crate::sys::words::JobId;
+use model::report::Workload;
+use sys::user::own_uid;
+use sys::words::JobId;
 
 pub fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())

@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use serde_json::{Value, json};
 
 use crate::config::Config;
-use crate::report::SCHEMA;
-use crate::sys::dir::{make_dir, prune};
-use crate::sys::file;
+use model::report::SCHEMA;
+use sys::dir::{make_dir, prune};
+use sys::file;
 
 const MOST_THREADS: usize = 1024;
 const MOST_FILES: usize = 100;

@@ -9,7 +9,7 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::Command;
 use tokio::time::{Instant, timeout_at};
 
-use crate::sys::command::Group;
+use sys::command::Group;
 
 /// Leaves time, of the 5 s that are promised, to start and to tell the journal.
 const DEADLINE: Duration = Duration::from_millis(4400);

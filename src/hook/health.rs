@@ -6,9 +6,9 @@ use super::ledger::{Ledger, Snapshot};
 use super::{Call, HoldFile, Phase, batch, context, hold, ports};
 use crate::batch_system::Scheduler;
 use crate::config::Config;
-use crate::node::ports::Setup;
-use crate::sys::block_on;
-use crate::watch::readings::PortReading;
+use model::readings::PortReading;
+use node::ports::Setup;
+use sys::block_on;
 
 const PORT_HISTORY: &str = "ports.json";
 /// Errors count once, so NHC keeps its own count: the other hooks would use them up and drain nothing.

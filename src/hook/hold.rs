@@ -14,10 +14,10 @@ use super::drain::{self, Fault, Health};
 use super::guard::Ending;
 use super::ledger::Snapshot;
 use crate::config::Config;
-use crate::sys::dir::make_dir;
-use crate::sys::file;
-use crate::sys::user::own_uid;
-use crate::watch::readings::PortReading;
+use model::readings::PortReading;
+use sys::dir::make_dir;
+use sys::file;
+use sys::user::own_uid;
 
 const VERSION: u32 = 1;
 const LARGEST_FILE: u64 = 1 << 20;

@@ -10,10 +10,10 @@ use serde::{Deserialize, Serialize};
 use super::context::Job;
 use super::stored;
 use crate::config::Config;
-use crate::node::ports::boot_id;
-use crate::sys::dir::{json_files, make_dir, prune};
-use crate::sys::file;
-use crate::watch::readings::PortReading;
+use model::readings::PortReading;
+use node::ports::boot_id;
+use sys::dir::{json_files, make_dir, prune};
+use sys::file;
 
 const VERSION: u32 = 1;
 /// Bounds the notes of jobs whose epilog never came.

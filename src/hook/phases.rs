@@ -11,9 +11,9 @@ use super::health::check_node;
 use super::ledger::{Ledger, Snapshot};
 use super::summary::leave_summary;
 use super::{Call, Phase, evidence, health, private_tmp, stale, vfs};
-use crate::node::ports::PortReader;
-use crate::report::text;
-use crate::sys::words::JobId;
+use model::report::text;
+use node::ports::PortReader;
+use sys::words::JobId;
 
 pub fn work(call: &Call) -> anyhow::Result<Ending> {
     match call.phase {

@@ -7,12 +7,12 @@ use serde::{Deserialize, Serialize};
 use super::drain::Fault;
 use super::ledger::Snapshot;
 use super::stored;
-use crate::report::port::PortFault;
-use crate::report::{Port, Status};
-use crate::units::Time;
-use crate::watch::ports::counters::{Role, role};
-use crate::watch::ports::{Ports, Settings};
-use crate::watch::readings::PortReading;
+use detect::ports::{Ports, Settings};
+use model::port_counters::{Role, role};
+use model::readings::PortReading;
+use model::report::port::PortFault;
+use model::report::{Port, Status};
+use model::units::Time;
 
 /// What the hooks remember of the ports.
 #[derive(Clone, Default, Serialize, Deserialize)]

@@ -15,7 +15,7 @@ use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use super::context::{Job, variable};
 use super::vfs::{Server, old_socket};
-use crate::node::mountinfo;
+use node::mountinfo;
 
 /// In the prolog: starts the waiting process, if Slurm is set up to give jobs a `/tmp` of their own.
 pub(super) fn arrange(server: &Server) -> anyhow::Result<()> {

@@ -7,8 +7,8 @@ use anyhow::ensure;
 use rustix::io::Errno;
 
 use super::context::User;
-use crate::node::mountinfo;
-use crate::sys::tools::Tools;
+use node::mountinfo;
+use sys::tools::Tools;
 
 pub struct Mount {
     point: PathBuf,

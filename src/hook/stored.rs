@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{drain, ledger};
-use crate::watch::readings;
+use model::readings;
 
 #[derive(Serialize, Deserialize)]
 pub struct PortHistory {

@@ -8,8 +8,8 @@ use serde_json::json;
 use super::context::Job;
 use super::ledger::Snapshot;
 use super::{Call, ports};
-use crate::job::summary::Summary;
 use crate::summary_store::Store;
+use job::summary::Summary;
 
 /// Summaries that a node keeps when the site has named no directory for them.
 const MOST_SUMMARIES: usize = 10_000;
@@ -72,7 +72,7 @@ fn publish(call: &Call, summary: &Summary) -> bool {
         return true;
     }
     let local = Store::of_node(&call.config);
-    crate::sys::dir::prune(&local.0, MOST_SUMMARIES);
+    sys::dir::prune(&local.0, MOST_SUMMARIES);
     call.attempt("write the summary", local.publish(summary)).is_some()
 }
 

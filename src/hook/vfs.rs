@@ -14,8 +14,8 @@ use rustix::process::Pid;
 use super::context::User;
 use super::ledger::Ledger;
 use super::stale;
-use crate::sys::dir::make_dir;
-use crate::sys::tools::Tools;
+use sys::dir::make_dir;
+use sys::tools::Tools;
 
 const SHARED_TREES: &str = "/tmp/ucx";
 

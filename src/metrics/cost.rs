@@ -3,7 +3,7 @@
 use procfs::ProcResult;
 use procfs::process::Process;
 
-use crate::units::Pid;
+use model::units::Pid;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Cost {

@@ -1,10 +1,10 @@
 //! The report on the fabric's port errors as Prometheus text, for node_exporter's textfile collector.
 
 use super::page::{Labels, Page, label_value, with};
-use crate::fabric::errors::counters::Kind;
-use crate::fabric::errors::report::{Counter, Report};
-use crate::fabric::ids::{End, PortNum};
-use crate::report::Status;
+use fabric::errors::counters::Kind;
+use fabric::errors::report::{Counter, Report};
+use fabric::ids::{End, PortNum};
+use model::report::Status;
 
 fn at(end: &End) -> Labels {
     vec![("guid", end.guid.to_string()), ("node", label_value(&end.node)), ("port", end.port.to_string())]

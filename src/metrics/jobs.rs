@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::page::{Labels, Page, label_value, with};
-use crate::report::{Counts, JobState, Process, Report, Visibility, Workload};
+use model::report::{Counts, JobState, Process, Report, Visibility, Workload};
 
 /// All that one `job_id` and `uid` stand for on this node.
 #[derive(Default)]

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 
-use crate::units::Span;
+use model::units::Span;
 
 /// However often it is asked for, a page is made no more often than this.
 pub const FRESH: Duration = Duration::from_secs(1);

@@ -6,7 +6,7 @@ use prometheus_client::encoding::prometheus_text;
 use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge};
 use prometheus_client::registry::Registry;
 
-use crate::report::text::plain;
+use model::report::text::plain;
 
 const LONGEST_LABEL: usize = 64;
 

@@ -8,8 +8,8 @@ use strum::IntoEnumIterator;
 use super::cost::Cost;
 use super::jobs;
 use super::page::{Labels, Page, with};
-use crate::report::port::PortFault;
-use crate::report::{Cause, Event, EventKind, Method, Port, Process, Report, Status, Visibility};
+use model::report::port::PortFault;
+use model::report::{Cause, Event, EventKind, Method, Port, Process, Report, Status, Visibility};
 
 /// The events since the daemon started.
 #[derive(Default)]
@@ -113,8 +113,8 @@ fn agent(page: &mut Page, cost: Option<Cost>) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::report::example;
-    use crate::units::Pid;
+    use crate::example;
+    use model::units::Pid;
 
     /// Series come in no fixed order.
     fn series(report: &Report, max_jobs: usize) -> Vec<String> {

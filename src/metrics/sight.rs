@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use crate::report::{JobState, Process, Report, Visibility};
-use crate::units::Pid;
+use model::report::{JobState, Process, Report, Visibility};
+use model::units::Pid;
 
 /// Remembers which processes were observed, since one that never published its queues is no loss.
 #[derive(Default)]
@@ -39,7 +39,7 @@ impl Sight {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::report::example;
+    use crate::example;
 
     #[test]
     fn a_process_is_lost_until_it_is_seen_again_and_a_suspended_job_is_not() {

@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use super::Pipeline;
 use crate::config::Config;
-use crate::report::{Report, Scope};
-use crate::units::{Span, Time};
-use crate::watch::Rules;
-use crate::watch::evidence::Evidence;
+use crate::watch::Input;
+use detect::Rules;
+use model::evidence::Evidence;
+use model::report::{Report, Scope};
+use model::units::{Span, Time};
 
 /// How long past its interval a check waits for what is still undecided.
 const OVERTIME: Duration = Duration::from_secs(4);
@@ -33,11 +34,11 @@ impl Check {
     }
 
     pub fn rules(&self) -> Rules {
-        self.pipeline.watch.borrow().rules().clone()
+        self.pipeline.watch.borrow().detector().rules().clone()
     }
 
     /// Passes all evidence on as well.
-    pub fn tap(&mut self, tap: impl FnMut(Time, &Evidence) + 'static) {
+    pub fn tap(&mut self, tap: impl FnMut(Time, &Input) + 'static) {
         self.pipeline.tap = Some(Box::new(tap));
     }
 
@@ -52,21 +53,23 @@ impl Check {
             let soon = now + PROGRESS_EVERY;
             pipeline.step_until(if now < end { soon.min(end) } else { soon }).await;
             let (now, watch) = (pipeline.clock.now(), pipeline.watch.borrow());
-            let examined = watch.examined();
+            let detector = watch.detector();
+            let examined = detector.examined();
             progress(now - Time::default(), examined);
             if first_pass && examined.0 > most_read {
                 (last_first_look, most_read) = (now, examined.0);
             }
-            first_pass &= examined.0 < examined.1 || !watch.is_settled();
-            if now >= end && watch.is_settled() && !watch.has_open_questions()
-                || now >= last_first_look + interval + OVERTIME
-            {
+            first_pass &= examined.0 < examined.1 || !detector.is_settled();
+            let may_change = || detector.has_open_questions(now) || pipeline.planner.awaits_an_answer(now, detector);
+            let is_done = now >= end && detector.is_settled() && !may_change();
+            if is_done || now >= last_first_look + interval + OVERTIME {
                 break;
             }
         }
         let (now, mut watch) = (pipeline.clock.now(), pipeline.watch.borrow_mut());
-        pipeline.tap.iter_mut().for_each(|tap| tap(now, &Evidence::Tick));
-        watch.observe(now, &Evidence::Tick);
-        watch.report(now, &scope, all)
+        let tick = Input::Evidence(Evidence::Tick);
+        pipeline.tap.iter_mut().for_each(|tap| tap(now, &tick));
+        watch.observe(now, &tick);
+        watch.detector().report(now, &scope, all)
     }
 }

@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use crate::units::Time;
+use model::units::Time;
 
 /// The sampling loop may wake this late before the clock stands still.
 const LATENESS_ALLOWED: Duration = Duration::from_secs(1);

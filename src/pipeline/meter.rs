@@ -1,38 +1,34 @@
-//! What the watching costs in CPU time, beyond what the readers count for each look.
+//! The CPU time that the agent takes beyond what is counted for each read.
 
 use std::time::Duration;
 
-use crate::sys::{process_cpu_time, thread_cpu_time};
-use crate::units::{Pid, Time};
-use crate::watch::Watch;
-use crate::watch::order::Cost;
+use model::units::{Pid, Time};
+use sys::process_cpu_time;
 
 const READ_EVERY: Duration = Duration::from_secs(4);
 
 #[derive(Default)]
 pub struct Meter {
-    /// The last reading: its time, this thread's CPU time, and that of all the processes.
-    read: (Time, Duration, Duration),
-    /// The looks taken in since then, and what each cost this thread before.
-    looks: u32,
-    each: Duration,
+    read_at: Time,
+    /// Of this process and its readers together, at that time.
+    total: Duration,
+    /// What reads have been charged with since.
+    counted: Duration,
 }
 
 impl Meter {
-    pub fn add_own_part(&mut self, look: &mut Cost) {
-        self.looks += 1;
-        // The thread also serves clients, which must not slow the sweeps by much.
-        look.sweep += self.each.min(look.sweep / 2);
+    pub fn count(&mut self, cost: Duration) {
+        self.counted += cost;
     }
 
-    pub fn tick(&mut self, now: Time, readers: impl Iterator<Item = Pid>, watch: &mut Watch) {
-        let (then, own, all) = self.read;
-        if now - then < READ_EVERY {
-            return;
+    /// Every few seconds: the CPU time that was not counted, and the time in which it was taken.
+    pub fn overhead(&mut self, now: Time, readers: impl Iterator<Item = Pid>) -> Option<(Duration, Duration)> {
+        let during = now - self.read_at;
+        if during < READ_EVERY {
+            return None;
         }
-        let processes = readers.chain([Pid(std::process::id())]);
-        self.read = (now, thread_cpu_time(), processes.filter_map(process_cpu_time).sum());
-        self.each = self.read.1.saturating_sub(own) / std::mem::take(&mut self.looks).max(1);
-        watch.charge_in_all(self.read.2.saturating_sub(all), now - then);
+        let total = readers.chain([Pid(std::process::id())]).filter_map(process_cpu_time).sum();
+        let before = std::mem::replace(self, Self { read_at: now, total, counted: Duration::ZERO });
+        Some((total.saturating_sub(before.total + before.counted), during))
     }
 }

@@ -2,8 +2,8 @@
 
 mod check;
 mod clock;
-mod crew;
 mod meter;
+mod supervisor;
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -13,29 +13,32 @@ use anyhow::Context;
 
 pub use self::check::{Check, check};
 pub use self::clock::Clock;
-use self::crew::Crew;
 use self::meter::Meter;
+use self::supervisor::Supervisor;
 use crate::config::Config;
-use crate::node::discovery::Search;
-use crate::node::ports;
 use crate::recording::recent::Recent;
-use crate::report::Event;
-use crate::units::{Pid, Span, Time};
-use crate::watch::evidence::Evidence;
-use crate::watch::{Rules, Watch};
+use crate::watch::{Input, Planner, Watch};
+use detect::Rules;
+use model::evidence::Evidence;
+use model::report::Event;
+use model::units::{Pid, Span, Time};
+use node::discovery::Search;
+use node::ports;
+use sys::thread_cpu_time;
 
-type Tap = Box<dyn FnMut(Time, &Evidence)>;
+type Tap = Box<dyn FnMut(Time, &Input)>;
 
 pub struct Pipeline {
     pub watch: Rc<RefCell<Watch>>,
     pub clock: Clock,
     /// The evidence of the last moments, from which a stall's recording is cut.
     pub recent: Rc<RefCell<Recent>>,
-    crew: Crew,
+    supervisor: Supervisor,
     /// Gets all evidence in place of `recent`.
     tap: Option<Tap>,
-    /// When the core's plan and its next tick are due.
-    planned: Time,
+    planner: Planner,
+    /// When the next read and the next tick are due.
+    planned: Option<Time>,
     tick: Time,
     meter: Meter,
     keeps_port_record: bool,
@@ -51,18 +54,19 @@ impl Pipeline {
         let rules = Rules {
             host,
             epoch: jiff::Timestamp::now(),
-            watch: config.watch.clone(),
+            watch: config.watch.detection(),
             ports: config.ports.clone(),
             check,
             job,
         };
         Ok(Self {
-            crew: Crew::start(search(config, &rules, false)?)?,
+            supervisor: Supervisor::start(search(config, &rules, false)?)?,
             clock: Clock::start(),
+            planner: Planner::new(&rules, &config.watch),
             watch: Rc::new(RefCell::new(Watch::new(rules))),
             recent: Rc::default(),
             tap: None,
-            planned: Time::default(),
+            planned: Some(Time::default()),
             tick: Time::default(),
             meter: Meter::default(),
             keeps_port_record: false,
@@ -79,14 +83,15 @@ impl Pipeline {
     pub fn configure(&mut self, config: &Config) {
         let mut watch = self.watch.borrow_mut();
         let rules = watch.rules_mut();
-        (rules.watch, rules.ports) = (config.watch.clone(), config.ports.clone());
+        (rules.watch, rules.ports) = (config.watch.detection(), config.ports.clone());
         if let Some(host) = &config.daemon.host {
             rules.host.clone_from(host);
         }
         if let Ok(search) = search(config, rules, self.keeps_port_record) {
-            self.crew.search_for(search);
+            self.supervisor.search_for(search);
         }
-        (self.planned, self.tick) = Default::default();
+        self.planner.configure(rules, &config.watch);
+        (self.planned, self.tick) = (Some(Time::default()), Time::default());
     }
 
     /// One turn of the sampling loop; returns at least every few seconds. Safe to cancel.
@@ -95,54 +100,60 @@ impl Pipeline {
     }
 
     async fn step_until(&mut self, latest: Time) -> Vec<Event> {
-        let beat = self.watch.borrow().beat();
-        let wake = [Some(latest), Some(self.planned), beat.map(|_| self.tick), self.crew.next_deadline()]
-            .into_iter()
-            .flatten()
-            .min();
-        let wake = self.clock.sleep_until(wake.unwrap_or(latest));
-        let word = tokio::time::timeout_at(wake.into(), self.crew.listen()).await.ok().flatten();
+        let tick_interval = self.watch.borrow().detector().tick_interval();
+        let deadlines = [self.planned, tick_interval.map(|_| self.tick), self.supervisor.next_deadline()];
+        let wake = self.clock.sleep_until(deadlines.into_iter().flatten().fold(latest, Time::min));
+        let word = tokio::time::timeout_at(wake.into(), self.supervisor.listen()).await.ok().flatten();
 
         let now = self.clock.now();
-        let mut gathered = self.crew.take(word, now);
-        if let Some(beat) = beat.filter(|_| now >= self.tick) {
-            let beat = beat.as_millis() as u64;
-            self.tick = Time((now.0 / beat + 1) * beat);
-            gathered.evidence.push((Evidence::Tick, Default::default()));
-            self.meter.tick(now, self.crew.pids(), &mut self.watch.borrow_mut());
+        let mut gathered = self.supervisor.take(word, now);
+        if let Some(interval) = tick_interval.filter(|_| now >= self.tick) {
+            let step = interval.as_millis() as u64;
+            self.tick = Time((now.0 / step + 1) * step);
+            gathered.inputs.push((Input::Evidence(Evidence::Tick), Duration::ZERO));
+            if let Some((overhead, during)) = self.meter.overhead(now, self.supervisor.pids()) {
+                self.planner.charge_overhead(overhead, during);
+            }
         }
+        if gathered.node_reader_replaced {
+            self.planner.forget_node_requests();
+        }
+        let events = self.take_inputs(now, gathered.inputs);
+        let orders = self.planner.orders(now, self.watch.borrow().detector());
+        self.planned = self.planner.next_deadline(now);
+        self.supervisor.dispatch(orders, now);
+        events
+    }
+
+    fn take_inputs(&mut self, now: Time, inputs: Vec<(Input, Duration)>) -> Vec<Event> {
         let mut watch = self.watch.borrow_mut();
         // The wall clock can be set, and events carry its time.
         watch.rules_mut().epoch = jiff::Timestamp::now().checked_sub(now - Time::default()).unwrap_or_default();
-        if gathered.scout_replaced {
-            watch.forget_errands();
-        }
         let mut events = Vec::new();
-        for (evidence, mut cost) in gathered.evidence {
-            if matches!(evidence, Evidence::Look(..)) {
-                self.meter.add_own_part(&mut cost);
+        for (input, mut cost) in inputs {
+            let begun = thread_cpu_time();
+            events.extend(watch.observe(now, &input));
+            if !cost.is_zero() {
+                cost += thread_cpu_time().saturating_sub(begun);
+                self.meter.count(cost);
             }
-            watch.charge(&evidence, cost);
-            events.extend(watch.observe(now, &evidence));
+            self.planner.take(now, &input, cost, watch.detector());
             match &mut self.tap {
-                Some(tap) => tap(now, &evidence),
-                None => self.recent.borrow_mut().keep(now, evidence, watch.rules()),
+                Some(tap) => tap(now, &input),
+                None => self.recent.borrow_mut().keep(now, input, watch.detector()),
             }
         }
-        let plan = watch.plan(now);
-        self.planned = plan.next;
-        self.crew.dispatch(plan.orders, now);
         events
     }
 
     /// Whether every process found at the start has had its first look.
     pub fn settled(&self) -> bool {
-        self.watch.borrow().is_settled()
+        self.watch.borrow().detector().is_settled()
     }
 
     /// The pids of the live readers, whose cost is the agent's own.
     pub fn reader_pids(&self) -> Vec<Pid> {
-        self.crew.pids().collect()
+        self.supervisor.pids().collect()
     }
 }
 
@@ -159,11 +170,11 @@ fn search(config: &Config, rules: &Rules, keeps_port_record: bool) -> anyhow::Re
     };
     let interval = rules.check.map_or(rules.watch.interval.0, |whole| whole.0 / 10);
     Ok(Search {
-        parents: rules.watch.paths.iter().map(|path| absolute(path)).collect::<anyhow::Result<_>>()?,
+        parents: config.watch.paths.iter().map(|path| absolute(path)).collect::<anyhow::Result<_>>()?,
         sysfs: absolute(config.sysfs())?,
-        exclude_users: rules.watch.exclude_users.clone(),
-        exclude_commands: rules.watch.exclude_commands.clone(),
-        job_variables: rules.watch.job_variables.clone(),
+        exclude_users: config.watch.exclude_users.clone(),
+        exclude_commands: config.watch.exclude_commands.clone(),
+        job_variables: config.watch.job_variables.clone(),
         period: interval.clamp(Duration::from_millis(200), Duration::from_secs(1)),
         ports,
     })

@@ -10,9 +10,9 @@ use tokio::net::TcpStream;
 use tokio::process::Command;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use crate::sys::command::{self, Group};
-use crate::sys::tools::Tools;
-use crate::units::Span;
+use model::units::Span;
+use sys::command::{self, Group};
+use sys::tools::Tools;
 
 /// How much of each of a program's streams is searched.
 const OUTPUT_LIMIT: usize = 1 << 20;

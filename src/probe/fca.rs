@@ -10,7 +10,7 @@ use serde::Deserialize;
 
 use super::Failure;
 use super::checks::{self, Pair, Program};
-use crate::sys::tools::Tools;
+use sys::tools::Tools;
 
 /// The flags of `probe fca`, and the `fca` table of a `[[probe]]`.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, clap::Args)]

@@ -11,9 +11,9 @@ use serde::Serialize;
 
 use self::settings::Kind;
 pub use self::settings::Probe;
-use crate::sys::command::CannotRun;
-use crate::sys::tools::Tools;
-use crate::units::seconds;
+use model::units::seconds;
+use sys::command::CannotRun;
+use sys::tools::Tools;
 
 /// The outcome of one probe.
 #[derive(Clone, Debug, Serialize, JsonSchema)]

@@ -8,8 +8,8 @@ use serde::Deserialize;
 use super::checks::{Pair, Program};
 use super::fca;
 use crate::hook_phase::Phase;
-use crate::sys::words::{CommandLine, Label};
-use crate::units::Span;
+use model::units::Span;
+use sys::words::{CommandLine, Label};
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "Written")]

@@ -11,8 +11,8 @@ use tokio::process::Command;
 use tokio::sync::{mpsc, oneshot};
 
 use super::protocol::{Reply, Request, decode, encode};
-use crate::node::discovery::Ids;
-use crate::units::Pid;
+use model::units::Pid;
+use node::discovery::Ids;
 
 /// Tells one reader from the one that replaces it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

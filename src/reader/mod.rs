@@ -1,12 +1,11 @@
 //! The child processes that make every call which can block, their protocol and their supervision.
 //!
 //! A reader is this binary started again. There is one for each uid and gid that owns a tree, and one
-//! scout, which keeps the parent's privileges to search the node and read ports and activity.
+//! node reader, which keeps the parent's privileges to search the node and read ports and activity.
 
 pub mod child;
-mod packed;
+mod node_reader;
 pub mod protocol;
-mod scout;
 mod slurm_step;
 mod trees;
 mod wire;
@@ -15,9 +14,9 @@ use anyhow::Context;
 use nix::unistd::{Gid, Uid, getegid, geteuid, setgroups, setresgid, setresuid};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 
-use crate::node::discovery::Ids;
+use node::discovery::Ids;
 
-/// Serves the parent on standard input, a socket, until it hangs up. Without `ids` this is the scout.
+/// Serves the parent on standard input, a socket, until it hangs up. Without `ids` this is the node reader.
 pub fn serve(ids: Option<Ids>) -> anyhow::Result<()> {
     // What the parent's own caller left open, such as a pipe, must not live on in a read beyond killing.
     close_inherited();
@@ -31,7 +30,7 @@ pub fn serve(ids: Option<Ids>) -> anyhow::Result<()> {
             become_user(ids).with_context(|| format!("cannot become uid {} and gid {}", ids.uid, ids.gid))?;
             trees::serve(wire)
         }
-        None => scout::serve(wire),
+        None => node_reader::serve(wire),
     }
 }
 

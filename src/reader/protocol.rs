@@ -1,20 +1,21 @@
 //! What the parent and its readers say to each other: postcard messages, each behind its length.
 
+use std::time::Duration;
+
 use anyhow::ensure;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::packed::PackedLook;
-use crate::node::discovery::{Address, Findings, Search};
-use crate::watch::evidence::{Evidence, ProcId};
-use crate::watch::order::{Cost, Order};
+use crate::watch::{Input, Order};
+use model::evidence::ProcId;
+use node::discovery::{Address, Findings, Search};
 
 /// A listing of the most queues that a process may have fits, with a sample of each.
 const LARGEST_MESSAGE: usize = 32 << 20;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// For the scout: what to look for from now on.
+    /// For the node reader: what to look for from now on.
     Search(Search),
     /// Where a process's tree is. Comes before its first order, and again if that changes.
     Open(ProcId, Address),
@@ -24,10 +25,9 @@ pub enum Request {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Reply {
-    Look(ProcId, PackedLook, Cost),
-    /// Of any other kind.
-    Evidence(Evidence, Cost),
-    /// From the scout, whenever they change.
+    /// With the CPU time that it took.
+    Input(Input, Duration),
+    /// From the node reader, whenever they change.
     Findings(Findings),
     /// The reader runs, though it has nothing to say yet.
     Beat,

@@ -7,8 +7,9 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::node::proc::{Task, live_thread};
-use crate::units::Pid;
+use model::units::Pid;
+use node::proc::Task;
+use sys::live_thread;
 
 pub const REFUSAL: &str = "its FUSE mount is not read from inside another Slurm step, where a read that hangs would \
      get the node drained: start the job with `qpwatch run`, or have qpwatch's daemon started on the node";

@@ -1,4 +1,4 @@
-//! A user's reader: carries out looks at that user's trees, and notices those that do not answer.
+//! A user's reader: reads that user's trees, and notices those that do not answer.
 
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
@@ -7,23 +7,22 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use super::packed::PackedLook;
 use super::protocol::{Reply, Request};
 use super::slurm_step;
 use super::wire::{Outbox, Wire};
-use crate::node::discovery::{Address, is_exiting};
-use crate::report::Source;
-use crate::sys::pool::{PATIENCE, Pool, lock};
-use crate::sys::thread_cpu_time;
-use crate::vfs::files::Files;
-use crate::vfs::session::{Session, trouble};
-use crate::vfs::tree::Tree;
-use crate::watch::evidence::{Evidence, Look, ProcId, Trouble};
-use crate::watch::order::{Cost, LookOrder, Order};
+use crate::watch::{Input, Order};
+use model::evidence::{Evidence, ProcId};
+use model::observation::Trouble;
+use model::report::TreeAccess;
+use node::discovery::{Address, is_exiting};
+use sources::ucx::{Files, Session, Tree, trouble};
+use sources::{ReadRequest, ReadResult, Reader, Wanted};
+use sys::pool::{PATIENCE, Pool, lock};
+use sys::thread_cpu_time;
 
-/// A tree is silent when one request has taken this long, or one look `SLOWEST_LOOK`.
+/// A tree is silent when one request has taken this long, or one read `SLOWEST_READ`.
 const SLOWEST_ANSWER: Duration = Duration::from_millis(1750);
-const SLOWEST_LOOK: Duration = Duration::from_secs(4);
+const SLOWEST_READ: Duration = Duration::from_secs(4);
 const SLOWEST_EXIT: Duration = Duration::from_secs(30);
 /// All the trees of one reader together.
 const MOST_QUEUES: usize = 1 << 20;
@@ -31,13 +30,13 @@ const MOST_QUEUES: usize = 1 << 20;
 struct Target {
     address: Address,
     /// Taken by the thread that reads it.
-    session: Mutex<Option<Session>>,
+    reader: Mutex<Option<Box<dyn Reader>>>,
     flight: Arc<Mutex<Flight>>,
 }
 
 #[derive(Default)]
 struct Flight {
-    /// When the look under way began, and its latest request.
+    /// When the read under way began, and its latest request.
     began: Option<(Instant, Instant)>,
     told_silent: bool,
     queues: usize,
@@ -58,20 +57,21 @@ pub fn serve(mut wire: Wire) -> anyhow::Result<()> {
             match request {
                 Request::Open(id, address) => {
                     _ = targets
-                        .insert(id, Arc::new(Target { address, session: Mutex::default(), flight: Arc::default() }))
+                        .insert(id, Arc::new(Target { address, reader: Mutex::default(), flight: Arc::default() }))
                 }
                 Request::Close(id) => _ = targets.remove(&id),
-                Request::Order(Order::Look(id, order)) => {
+                Request::Order(Order::Read(id, request)) => {
                     let Some(target) = targets.get(&id).cloned() else { continue };
-                    let crowded = order.list
-                        && targets.values().map(|target| lock(&target.flight).queues).sum::<usize>() > MOST_QUEUES;
+                    let may_list = request.wanted == Wanted::Listing || lock(&target.flight).queues == 0;
+                    let queues = || targets.values().map(|target| lock(&target.flight).queues).sum::<usize>();
+                    let crowded = may_list && queues() > MOST_QUEUES;
                     let (outbox, others) = (wire.outbox.clone(), pool.clone());
-                    pool.submit(move || target.look(id, &order, crowded, &outbox, &others));
+                    pool.submit(move || target.read(id, &request, crowded, &outbox, &others));
                 }
                 Request::Order(_) | Request::Search(_) => {}
             }
         }
-        // What was held for the sake of a look that has turned out slow.
+        // What was held for the sake of a read that has turned out slow.
         wire.outbox.flush();
         let waiting = pool.tend();
         let in_flight = targets.iter().filter(|(id, target)| target.watch_over(**id, &wire.outbox)).count() > 0;
@@ -83,32 +83,31 @@ pub fn serve(mut wire: Wire) -> anyhow::Result<()> {
 }
 
 impl Target {
-    fn look(&self, id: ProcId, order: &LookOrder, crowded: bool, outbox: &Outbox, others: &Pool) {
+    fn read(&self, id: ProcId, request: &ReadRequest, crowded: bool, outbox: &Outbox, others: &Pool) {
+        let begun = thread_cpu_time();
         lock(&self.flight).began = Some((Instant::now(), Instant::now()));
-        let session = lock(&self.session).take().map_or_else(|| self.open(), Ok);
-        let troubled = |trouble| (Look { trouble: Some(trouble), ..Look::default() }, Cost::default(), 0);
-        let (look, mut cost, queues) = match session {
+        let reader = lock(&self.reader).take();
+        let (result, queues) = match reader.map_or_else(|| self.open(), Ok) {
             Ok(_) if crowded => {
-                troubled(Trouble::Refused(format!("its user's trees are beyond the limit of {MOST_QUEUES} queues")))
+                let why = format!("its user's trees are beyond the limit of {MOST_QUEUES} queues");
+                (ReadResult::Failed(Trouble::Refused(why)), 0)
             }
-            Ok(mut session) => {
-                let ((look, cost), queues) = (session.look(order), session.queue_count());
-                *lock(&self.session) = look.trouble.is_none().then_some(session);
-                (look, cost, queues)
-            }
-            Err(error) => troubled(trouble(&error)),
+            Ok(mut reader) => match reader.read(request) {
+                failed @ ReadResult::Failed(_) => (failed, 0),
+                result => (result, lock(&self.reader).insert(reader).queue_count()),
+            },
+            Err(error) => (ReadResult::Failed(trouble(&error)), 0),
         };
         // Under the lock, so that word of its silence cannot follow its answer.
         let (mut flight, before) = (lock(&self.flight), thread_cpu_time());
-        cost.sweep += flight.sending;
-        outbox.hold(&Reply::Look(id, PackedLook::of(look), cost));
+        outbox.hold(&Reply::Input(Input::Read(id, result), before.saturating_sub(begun) + flight.sending));
         if !others.has_waiting_work() {
             outbox.flush();
         }
         *flight = Flight { queues, sending: thread_cpu_time().saturating_sub(before), ..Flight::default() };
     }
 
-    fn open(&self) -> io::Result<Session> {
+    fn open(&self) -> io::Result<Box<dyn Reader>> {
         let address = &self.address;
         if is_behind_closed_process(address) {
             return Err(io::Error::other(
@@ -116,24 +115,24 @@ impl Target {
                  start it without setuid or file capabilities, or in the node's mount namespace",
             ));
         }
-        if address.source == Source::Mount && !slurm_step::may_wait_for(address.pid) {
+        if address.source == TreeAccess::Mount && !slurm_step::may_wait_for(address.pid) {
             return Err(io::Error::other(slurm_step::REFUSAL));
         }
         let tree = match (address.source, address.pid) {
-            (Source::Bridge, Some(pid)) => crate::bridge::connect(pid)?,
-            (source, _) => Box::new(Files::new(PathBuf::from(&address.root), source == Source::Mount)),
+            (TreeAccess::Bridge, Some(pid)) => crate::bridge::connect(pid)?,
+            (source, _) => Box::new(Files::new(PathBuf::from(&address.root), source == TreeAccess::Mount)),
         };
-        Ok(Session::new(Box::new(Clocked(tree, self.flight.clone())), address.pid))
+        Ok(Box::new(Session::new(Box::new(Clocked(tree, self.flight.clone())), address.pid, Instant::now)))
     }
 
-    /// Tells of a silence, once. Says whether there is a look to watch over.
+    /// Tells of a silence, once. Says whether there is a read to watch over.
     fn watch_over(&self, id: ProcId, outbox: &Outbox) -> bool {
         let mut flight = lock(&self.flight);
-        let Some((look, request)) = flight.began.filter(|_| !flight.told_silent) else { return false };
-        let exits = || look.elapsed() < SLOWEST_EXIT && self.address.pid.is_some_and(is_exiting);
-        if (request.elapsed() >= SLOWEST_ANSWER || look.elapsed() >= SLOWEST_LOOK) && !exits() {
+        let Some((read, request)) = flight.began.filter(|_| !flight.told_silent) else { return false };
+        let exits = || read.elapsed() < SLOWEST_EXIT && self.address.pid.is_some_and(is_exiting);
+        if (request.elapsed() >= SLOWEST_ANSWER || read.elapsed() >= SLOWEST_READ) && !exits() {
             flight.told_silent = true;
-            outbox.send(&Reply::Evidence(Evidence::Silent(id), Cost::default()));
+            outbox.send(&Reply::Input(Input::Evidence(Evidence::Silent(id)), Duration::ZERO));
         }
         true
     }

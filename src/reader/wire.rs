@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::protocol::{Reply, Request, decode, encode};
-use crate::sys::pool::lock;
+use sys::pool::lock;
 
 /// A reader with work in hand says something this often, which tells it from one that was stopped.
 pub const BEAT: Duration = Duration::from_millis(500);

@@ -1,5 +1,6 @@
-//! Recordings: the core's evidence in one compressed file. `docs/recordings.md` has the format.
+//! Recordings: all that was read, in one compressed file. `docs/recordings.md` has the format.
 
+mod format;
 pub mod recent;
 
 use std::io::{self, BufRead, BufReader, Read, Write};
@@ -11,12 +12,13 @@ use flate2::write::GzEncoder;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use crate::report::{Finding, Report, Scope};
-use crate::units::Time;
-use crate::watch::evidence::Evidence;
-use crate::watch::{Rules, Watch};
+use self::format::Record;
+use crate::watch::{Input, Watch};
+use detect::Rules;
+use model::report::{Finding, Report, Scope};
+use model::units::Time;
 
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 /// It holds only settings.
 const LONGEST_HEADER: u64 = 1 << 20;
 const LONGEST_LINE: u64 = 128 << 20;
@@ -40,13 +42,13 @@ impl<W: Write> Writer<W> {
     pub fn new(out: W, rules: &Rules) -> io::Result<Self> {
         let mut writer =
             Self { out: io::BufWriter::new(GzEncoder::new(out, Compression::fast())), flushed: Time::default() };
-        writer.line(&Header { qpwatch_recording: VERSION, rules })?;
+        writer.line(&Header { qpwatch_recording: VERSION, rules: format::Rules::from(rules.clone()) })?;
         writer.out.flush()?;
         Ok(writer)
     }
 
-    pub fn write(&mut self, time: Time, evidence: &Evidence) -> io::Result<()> {
-        self.line(&(time, evidence))?;
+    pub fn write(&mut self, time: Time, input: &Input) -> io::Result<()> {
+        self.line(&(time, Record::from(input.clone())))?;
         // So that a recorder which is killed leaves all but its last moment.
         if (time - self.flushed).as_millis() >= 250 {
             self.flushed = time;
@@ -76,11 +78,12 @@ fn read_header(input: &mut impl BufRead) -> anyhow::Result<Rules> {
     // The settings of a later format may have any shape, so its number is looked at first.
     let header: Header<&RawValue> = serde_json::from_str(&line).ok().context(NO_RECORDING)?;
     ensure!(
-        header.qpwatch_recording == VERSION,
-        "it has format {}, and this qpwatch reads format {VERSION}: upgrade it",
+        (1..=VERSION).contains(&header.qpwatch_recording),
+        "it has format {}, and this qpwatch reads formats 1 to {VERSION}: upgrade it",
         header.qpwatch_recording
     );
-    serde_json::from_str(header.rules.get()).context("its settings cannot be read")
+    let rules: format::Rules = serde_json::from_str(header.rules.get()).context("its settings cannot be read")?;
+    Ok(rules.into())
 }
 
 /// The report as it stood at the recording's end, or where the recording breaks off.
@@ -102,13 +105,13 @@ pub fn replay(file: impl Read, all: bool) -> anyhow::Result<Report> {
         if !line.ends_with('\n') {
             bail!("it ends early, or a record is beyond the limit of {} MiB", LONGEST_LINE >> 20);
         }
-        let (time, evidence): (Time, Evidence) = serde_json::from_str(&line)?;
+        let (time, record): (Time, Record) = serde_json::from_str(&line)?;
         now = now.max(time);
-        watch.observe(now, &evidence);
-        ensure!(watch.size() <= MOST_QUEUES, "it is beyond the limit of {MOST_QUEUES} queues");
+        watch.observe(now, &record.into());
+        ensure!(watch.detector().size() <= MOST_QUEUES, "it is beyond the limit of {MOST_QUEUES} queues");
     };
     let outcome: anyhow::Result<()> = play();
-    let mut report = watch.report(now, &Scope { uid: None, job: watch.rules().job.clone() }, all);
+    let mut report = watch.detector().report(now, &Scope { uid: None, job: watch.detector().rules().job.clone() }, all);
     if let Err(why) = outcome {
         let text = format!(
             "the recording is cut or damaged, and was replayed up to {} ({why})",

@@ -3,8 +3,8 @@
 use std::collections::{HashMap, VecDeque};
 use std::time::Instant;
 
-use crate::report::{Process, Visibility};
-use crate::units::Pid;
+use model::report::{Process, Visibility};
+use model::units::Pid;
 
 /// How many refreshes are remembered, one column each.
 pub const LENGTH: usize = 12;
@@ -60,7 +60,7 @@ mod tests {
     #[test]
     fn a_standstill_a_trickle_and_a_gap_look_different() {
         let (mut history, start) = (History::default(), Instant::now());
-        let mut process = crate::report::example::report().processes.remove(0);
+        let mut process = crate::example::report().processes.remove(0);
         for (second, progress) in [(0, 0), (1, 600), (3, 1200), (4, 1201), (5, 1201), (6, 7), (7, 607)] {
             process.progress = progress;
             history.record([&process].into_iter(), start + Duration::from_secs(second));

@@ -21,7 +21,7 @@ pub use self::feed::Daemon;
 use self::feed::Feed;
 use self::node::Node;
 use self::state::{Page, State};
-use crate::report::{Explanation, print};
+use model::report::{Explanation, print};
 
 /// How soon an answer is noticed. Keys are noticed at once.
 const TICK: Duration = Duration::from_millis(50);

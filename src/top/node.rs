@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use crate::report::{Counts, Job, Process, Qp, Report, Visibility, Workload};
+use model::report::{Counts, Job, Process, Qp, Report, Visibility, Workload};
 
 #[derive(Default)]
 pub struct Node {

@@ -5,9 +5,9 @@ use std::ops::Range;
 use super::history;
 use super::node::{Group, unseen};
 use super::state::{Listing, Pane, State};
-use crate::report::text::or_dash;
-use crate::report::{Counts, Port, Process, Qp, QpState, Status, Workload};
-use crate::units::Span;
+use model::report::text::or_dash;
+use model::report::{Counts, Port, Process, Qp, QpState, Status, Workload};
+use model::units::Span;
 
 /// A title and the least width. Each table's widths fit into 80 columns.
 pub type Column = (&'static str, u16);
@@ -86,7 +86,7 @@ fn job(state: &State, group: &Group) -> Row {
 }
 
 fn rank(state: &State, process: &Process) -> Row {
-    let observed = process.visibility == crate::report::Visibility::Observed;
+    let observed = process.visibility == model::report::Visibility::Observed;
     let cells = vec![
         or_dash(process.rank),
         process.pid.to_string(),
@@ -132,7 +132,7 @@ fn port(port: &Port) -> Row {
 fn qp_summary(counts: Counts, unseen: usize) -> String {
     match counts.each().find(|(_, count)| *count > 0) {
         None | Some((QpState::Active | QpState::Idle, _)) if unseen > 0 => {
-            format!("{} unseen", crate::report::text::count(unseen as u64, "rank"))
+            format!("{} unseen", model::report::text::count(unseen as u64, "rank"))
         }
         None => "none".into(),
         Some((state, count)) if count == counts.total() => format!("{count} {state}"),

@@ -9,8 +9,8 @@ use unicode_width::UnicodeWidthChar;
 
 use super::panes;
 use super::state::{PANES, Page, Pane, State};
-use crate::report::Status;
-use crate::report::text::plain;
+use model::report::Status;
+use model::report::text::plain;
 
 const KEYS: &str = "e explain  a all QPs  f findings  Tab pane  Up/Down row  ? help  q quit";
 const PAGE_KEYS: &str = "Up/Down scroll  Space next page  q back";

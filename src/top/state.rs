@@ -8,8 +8,8 @@ use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use super::feed::Answer;
 use super::history::History;
 use super::node::{Group, Node, identity};
-use crate::report::{Process, Qp, Workload};
-use crate::units::Pid;
+use model::report::{Process, Qp, Workload};
+use model::units::Pid;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Pane {

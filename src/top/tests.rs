@@ -12,8 +12,8 @@ use ratatui::style::Color;
 use super::node::Node;
 use super::screen;
 use super::state::{Page, State};
-use crate::report::example;
-use crate::report::{Report, Status};
+use crate::example;
+use model::report::{Report, Status};
 
 fn showing(report: Report) -> State {
     let mut state = State::default();

@@ -1,5 +1,6 @@
 //! `qpwatch run` and the bridge, on real builds of UCX.
 
+mod churn;
 mod client;
 mod containers;
 mod inside;

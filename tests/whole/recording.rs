@@ -32,7 +32,7 @@ fn a_recording_replays_to_the_live_report_and_holds_no_secret() {
 
     let (bytes, mut text) = (std::fs::read(&file).unwrap(), String::new());
     flate2::read::GzDecoder::new(&bytes[..]).read_to_string(&mut text).unwrap();
-    assert!(text.starts_with("{\"qpwatch_recording\":1,") && !text.contains("hunter2"));
+    assert!(text.starts_with("{\"qpwatch_recording\":2,") && !text.contains("hunter2"));
 
     std::fs::write(&file, &bytes[..bytes.len() / 2]).unwrap();
     let (code, cut) = replay(&file);

@@ -11,7 +11,7 @@ use tokio::task::spawn_local;
 use self::plan::{Plan, Step};
 use self::run::Runner;
 use super::hub::Hub;
-use crate::report::Scope;
+use model::report::Scope;
 
 pub async fn serve(hub: Rc<Hub>) {
     let (mut events, mut plan, runner) = (hub.events.subscribe(), Plan::default(), Runner::new(hub.clone()));

@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use crate::config::Action;
-use crate::report::port::PortFault;
-use crate::report::{Event, EventKind, JobState, Report, Visibility};
-use crate::units::{Span, Time};
+use model::report::port::PortFault;
+use model::report::{Event, EventKind, JobState, Report, Visibility};
+use model::units::{Span, Time};
 
 const HOUR: Duration = Duration::from_secs(3600);
 /// Conditions that one action waits on for one user.
@@ -63,7 +63,7 @@ fn still_holds(event: &Event, report: &Report) -> bool {
     }
 }
 
-fn job_of<'a>(event: &Event, report: &'a Report) -> Option<&'a crate::report::Job> {
+fn job_of<'a>(event: &Event, report: &'a Report) -> Option<&'a model::report::Job> {
     let owner = event.owner.clone()?;
     report.jobs.iter().find(|job| job.owner.uid == owner.uid && job.owner.name() == owner.name())
 }
@@ -154,9 +154,9 @@ mod tests {
     }
 
     fn event(kind: EventKind, uid: u32, qp: u32) -> Event {
-        let owner = Some(crate::report::Workload { uid, job: Some("9912".into()), ..Default::default() });
+        let owner = Some(model::report::Workload { uid, job: Some("9912".into()), ..Default::default() });
         let blank = Event::new(kind, jiff::Timestamp::UNIX_EPOCH, "n1", String::new());
-        Event { owner, id: Some(qp.to_string()), pid: Some(crate::units::Pid(7)), stalled_s: Some(10.0), ..blank }
+        Event { owner, id: Some(qp.to_string()), pid: Some(model::units::Pid(7)), stalled_s: Some(10.0), ..blank }
     }
 
     fn report(stuck: u64, state: &str) -> Report {

@@ -17,7 +17,7 @@ use self::log::Log;
 pub use self::reader::Reader;
 use super::hub::Hub;
 use crate::config::Config;
-use crate::report::Event;
+use model::report::Event;
 
 /// A disk that takes longer than this hangs.
 const PATIENCE: Duration = Duration::from_secs(5);

@@ -8,7 +8,7 @@ use memchr::memmem::Finder;
 use super::disk::Disk;
 use super::log::{Found, Position};
 use super::{History, PATIENCE, push_line};
-use crate::report::{Event, Scope};
+use model::report::{Event, Scope};
 
 pub struct Reader<'a> {
     history: &'a History,

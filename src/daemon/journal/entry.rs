@@ -6,8 +6,8 @@ use jiff::Timestamp;
 use tracing::Level;
 use tracing_subscriber::layer::SubscriberExt;
 
-use crate::report::text::{count, plain};
-use crate::report::{Event, EventKind};
+use model::report::text::{count, plain};
+use model::report::{Event, EventKind};
 
 /// Sites match on these ids, so none may ever change.
 fn id_and_level(kind: EventKind) -> (&'static str, Level) {
@@ -142,7 +142,7 @@ mod tests {
     #[test]
     fn a_users_text_cannot_forge_a_line_or_a_field() {
         let event = Event {
-            owner: Some(crate::report::Workload { uid: 1001, job: Some("7\nPRIORITY=0".into()), ..Default::default() }),
+            owner: Some(model::report::Workload { uid: 1001, job: Some("7\nPRIORITY=0".into()), ..Default::default() }),
             ..Event::new(EventKind::Quiet, Timestamp::UNIX_EPOCH, "n1", "\x1b[2Jwaits".into())
         };
         let entry = Entry::of(&event);

@@ -15,8 +15,8 @@ use self::entry::Entry;
 pub use self::entry::{Destination, line};
 use self::storm::Storms;
 use super::hub::Hub;
-use crate::report::{Event, text};
-use crate::units::Time;
+use model::report::{Event, text};
+use model::units::Time;
 
 /// Holds the first entries of every rank of a large node.
 const QUEUE: usize = 4096;

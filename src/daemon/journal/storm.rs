@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::report::{Event, EventKind, Workload};
-use crate::units::{Pid, Time};
+use model::report::{Event, EventKind, Workload};
+use model::units::{Pid, Time};
 
 /// How many events of one process and kind pass before the counting starts.
 const FEW: u32 = 5;

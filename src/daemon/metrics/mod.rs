@@ -16,7 +16,7 @@ use crate::metrics::cost::Meter;
 use crate::metrics::series::{self, EventCounts};
 use crate::metrics::sight::Sight;
 use crate::metrics::{FRESH, Settings};
-use crate::report::{Event, Scope};
+use model::report::{Event, Scope};
 
 /// Where both outputs get their page.
 struct PageCache {

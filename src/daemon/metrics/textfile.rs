@@ -9,7 +9,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
 use super::PageCache;
-use crate::sys::file;
+use sys::file;
 
 const CONCERN: &str = "metrics textfile";
 const SLOW: Duration = Duration::from_secs(30);

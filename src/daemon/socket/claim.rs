@@ -62,7 +62,7 @@ fn make_parent(socket: &Path) -> anyhow::Result<()> {
     if dir == private_dir() {
         fs::DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
         let found = fs::symlink_metadata(dir)?;
-        let own = found.is_dir() && found.uid() == crate::sys::user::own_uid() && found.mode() & 0o022 == 0;
+        let own = found.is_dir() && found.uid() == sys::user::own_uid() && found.mode() & 0o022 == 0;
         ensure!(own, "{} is not yours alone; choose another --socket", dir.display());
     } else if !dir.exists() {
         fs::create_dir_all(dir)?;

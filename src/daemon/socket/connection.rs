@@ -17,8 +17,8 @@ use super::{END_OF_EVENTS, refusal};
 use crate::daemon::history::{History, Reader};
 use crate::daemon::hub::Hub;
 use crate::daemon::summaries::Summaries;
-use crate::report::Scope;
-use crate::watch::Cursor;
+use detect::Cursor;
+use model::report::Scope;
 
 const LONGEST_REQUEST: usize = 64 << 10;
 const SILENCE: Duration = Duration::from_secs(10);
@@ -58,7 +58,8 @@ impl Connection {
             Some(Err(error)) => self.answer(Err::<(), _>(error)).await?,
             Some(Ok(Request::Dump { all, job })) => self.dump(&self.scope(job), all == Some(true)).await?,
             Some(Ok(Request::Explain { qp })) => {
-                let explain = async { self.hub.watch.borrow().explain(self.hub.clock.now(), &self.scope(None), &qp) };
+                let explain =
+                    async { self.hub.watch.borrow().detector().explain(self.hub.clock.now(), &self.scope(None), &qp) };
                 let explanation = self.seat.in_turn(explain).await;
                 self.answer(explanation.map_err(|reason| anyhow!(reason))).await?;
             }
@@ -94,7 +95,7 @@ impl Connection {
                     page.extend(br#""qps":["#);
                 }
                 let qps;
-                (qps, next) = self.hub.watch.borrow().qps(scope, all, from, QPS_IN_A_PAGE);
+                (qps, next) = self.hub.watch.borrow().detector().qps(scope, all, from, QPS_IN_A_PAGE);
                 for qp in qps {
                     page.extend(std::mem::replace(&mut listed, true).then_some(b','));
                     serde_json::to_writer(&mut page, &qp)?;

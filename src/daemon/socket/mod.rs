@@ -23,7 +23,7 @@ pub const END_OF_EVENTS: &str = r#"{"end":true}"#;
 
 pub async fn serve(listener: UnixListener, hub: Rc<Hub>, history: Rc<History>, summaries: Rc<Summaries>) {
     let limits = Rc::new(Limits::default());
-    let own_uid = crate::sys::user::own_uid();
+    let own_uid = sys::user::own_uid();
     loop {
         let stream = match listener.accept().await {
             Ok((stream, _)) => stream,

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use crate::job::hostlist;
-use crate::sys::words::is_word;
+use job::hostlist;
+use sys::words::is_word;
 
 #[derive(Clone, Copy)]
 pub struct Line<'a> {

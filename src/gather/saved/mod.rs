@@ -11,9 +11,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, ensure};
 
 pub use self::scan::scan;
-use crate::job::hostlist::short_name;
-use crate::job::node_report::NodeReport;
-use crate::sys::file;
+use job::hostlist::short_name;
+use job::node_report::NodeReport;
+use sys::file;
 
 const LARGEST_FILE: u64 = 1 << 30;
 const MOST_FILES: usize = 200_000;

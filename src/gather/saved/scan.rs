@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::Saved;
 use super::lines::{self, Complaint, Line, Stream};
-use crate::job::node_report::NodeReport;
+use job::node_report::NodeReport;
 
 const MOST_GAPS: usize = 1000;
 /// How many times over a text may be parsed in vain. Each object that is nested in a cut one is tried anew.
@@ -115,7 +115,7 @@ fn parse<T: DeserializeOwned>(text: &str) -> (Option<T>, usize) {
 /// The host that a cut report names, if it got that far.
 fn host_in(cut: &str) -> Option<&str> {
     let value = cut.split_once("\"host\":")?.1.trim_start().strip_prefix('"')?;
-    value.split_once('"').map(|(host, _)| host).filter(|host| crate::sys::words::is_word(host, "._-"))
+    value.split_once('"').map(|(host, _)| host).filter(|host| sys::words::is_word(host, "._-"))
 }
 
 /// Nodes that call themselves by one name, such as `n1.east` and `n1.west`, get the names of their labels.

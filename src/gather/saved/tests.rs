@@ -1,7 +1,7 @@
 use serde_json::{Value, json};
 
 use super::{Saved, scan};
-use crate::report::{QpState, Visibility};
+use model::report::{QpState, Visibility};
 
 fn report(host: &str) -> Value {
     json!({"schema": 1, "host": host, "time": "2026-03-01T12:00:00Z", "status": "critical", "complete": true,

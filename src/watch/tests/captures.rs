@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use super::rig::Rig;
-use crate::report::EventKind::{self, Gone, Lost, Recovered, Stuck};
-use crate::report::QpState;
-use crate::units::Span;
-use crate::watch::Settings;
-use crate::watch::evidence::Evidence;
+use crate::config::WatchSettings;
+use model::evidence::Evidence;
+use model::report::EventKind::{self, Gone, Lost, Recovered, Stuck};
+use model::report::QpState;
+use model::units::Span;
 
 /// By scenario, for both versions of UCX unless one is named: the events, and the worst state at the end.
 const VERDICTS: &[(&str, &[EventKind], Option<QpState>)] = {
@@ -52,7 +52,7 @@ fn read(scenario: &str, file: &str) -> String {
 
 /// Longer than a healthy sample lasts here, and shorter than two.
 fn rig() -> Rig {
-    Rig::with(Settings { direct: false, stuck_after: Span::secs(8), ..Settings::default() })
+    Rig::with(WatchSettings { direct: false, stuck_after: Span::secs(8), ..WatchSettings::default() })
 }
 
 fn play(scenario: &str) -> Rig {
@@ -125,11 +125,11 @@ fn of_two_qps_only_the_stalled_one_is_named() {
 fn a_saturated_stream_that_repeats_a_stalls_numbers_is_never_stuck() {
     for scenario in ["debian-rapid", "conda-rapid"] {
         for stuck_after in ["0.3", "1", "10"] {
-            let mut rig = Rig::with(Settings {
+            let mut rig = Rig::with(WatchSettings {
                 direct: false,
                 stuck_after: stuck_after.parse().unwrap(),
                 interval: "0.1".parse().unwrap(),
-                ..Settings::default()
+                ..WatchSettings::default()
             });
             for line in read(scenario, "reads.tsv").lines() {
                 let files = ["available", "qp_num", "unsignaled"].into_iter().zip(line.split('\t'));

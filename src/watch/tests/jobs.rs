@@ -3,19 +3,19 @@
 use fake_vfs::{SendQueue, Transport};
 
 use super::rig::{Rig, kernel_qp, port};
-use crate::report::EventKind::{self, QpError, Quiet, Resumed};
-use crate::report::{Activity, JobState, KernelQp, Scope, Status};
-use crate::units::{Pid, Span};
-use crate::watch::Settings;
-use crate::watch::evidence::{Access, Evidence, Facts, ProcId};
-use crate::watch::order::Order;
+use crate::config::WatchSettings;
+use crate::watch::Order;
+use model::evidence::{Access, Evidence, Facts, ProcId};
+use model::report::EventKind::{self, QpError, Quiet, Resumed};
+use model::report::{Activity, JobState, KernelQp, Scope, Status};
+use model::units::{Pid, Span};
 
-fn settings() -> Settings {
-    Settings { quiet_after: Span::secs(60), gpu_quiet_after: Span::secs(200), ..Settings::default() }
+fn settings() -> WatchSettings {
+    WatchSettings { quiet_after: Span::secs(60), gpu_quiet_after: Span::secs(200), ..WatchSettings::default() }
 }
 
 /// A job that has just communicated.
-fn job(settings: Settings, transport: Transport) -> Rig {
+fn job(settings: WatchSettings, transport: Transport) -> Rig {
     let mut rig = Rig::with(settings).real();
     rig.add(1, transport);
     rig.run_with(5.0, |rig| rig.exchange(0));
@@ -80,7 +80,7 @@ fn work_suspension_and_services_are_never_quiet() {
     rig.run(50.0);
     assert_eq!(job_events(&rig), []);
 
-    let mut rig = job(Settings { never_quiet: vec!["lm?".into()], ..settings() }, Transport::RcMlx5);
+    let mut rig = job(WatchSettings { never_quiet: vec!["lm?".into()], ..settings() }, Transport::RcMlx5);
     rig.run(400.0);
     assert_eq!((rig.kinds(), state(&rig)), (vec![], JobState::Waiting));
 }
@@ -184,7 +184,7 @@ fn sending(packets_a_second: u64) -> impl Fn(&mut Rig) {
 fn a_trickle_on_its_port_leaves_a_job_unknown_and_the_report_incomplete() {
     let mut rig = without_ucx();
     rig.run_with(30.0, sending(50));
-    let asked = rig.watch.report(rig.now, &Scope { uid: None, job: Some("9912".into()) }, false);
+    let asked = rig.watch.detector().report(rig.now, &Scope { uid: None, job: Some("9912".into()) }, false);
     assert_eq!((state(&rig), rig.report().status, asked.status), (JobState::Unknown, Status::Ok, Status::Unknown));
     rig.run(200.0);
     assert_eq!(rig.kinds(), []);

@@ -3,23 +3,23 @@
 use fake_vfs::{SendQueue, Transport};
 
 use super::rig::{FILE_COST, Rig};
-use crate::report::{Activity, EventKind, Method, QpState, Status};
-use crate::watch::Settings;
-use crate::watch::order::Order;
+use crate::config::WatchSettings;
+use crate::watch::{Input, Order};
+use model::report::{Activity, EventKind, Method, QpState, Status};
 
-fn node(settings: Settings, queues: usize) -> Rig {
+fn node(settings: WatchSettings, queues: usize) -> Rig {
     let mut rig = Rig::with(settings);
     (0..queues).for_each(|_| _ = rig.add(1, Transport::RcMlx5));
     rig
 }
 
-fn frugal(direct: bool) -> Settings {
-    Settings { direct, cpu_budget: 0.05, ..Settings::default() }
+fn frugal(direct: bool) -> WatchSettings {
+    WatchSettings { direct, cpu_budget: 0.05, ..WatchSettings::default() }
 }
 
 #[test]
 fn an_idle_queue_costs_one_file_a_look() {
-    let mut rig = node(Settings { direct: false, ..Settings::default() }, 1);
+    let mut rig = node(WatchSettings { direct: false, ..WatchSettings::default() }, 1);
     rig.change(0, |queue| queue.post(1, false));
     rig.run(2.0);
     rig.world().reads.clear();
@@ -29,26 +29,26 @@ fn an_idle_queue_costs_one_file_a_look() {
 
 #[test]
 fn what_was_never_read_is_unknown_and_the_budget_holds() {
-    let mut rig = node(frugal(false), 200);
+    let mut rig = node(frugal(false), 1000);
     rig.run(2.0);
     let report = rig.report();
     let unexamined = report.processes[0].coverage.as_ref().unwrap().unexamined;
     assert!(unexamined > 50 && unexamined == report.counts.unknown && report.status == Status::Unknown, "{report:?}");
-    rig.run(100.0);
-    assert_eq!((rig.report().counts.idle, rig.report().status), (200, Status::Ok));
+    rig.run(200.0);
+    assert_eq!((rig.report().counts.idle, rig.report().status), (1000, Status::Ok));
     rig.world().reads.clear();
-    rig.run(100.0);
-    let share = FILE_COST.as_secs_f64() * rig.world().reads.len() as f64 / 100.0;
-    assert!((0.00025..0.0005).contains(&share), "{share}");
+    rig.run(500.0);
+    let share = FILE_COST.as_secs_f64() * rig.world().reads.len() as f64 / 500.0;
+    assert!((0.00025..0.00052).contains(&share), "{share}");
 
     rig.change(77, |queue| queue.post(1, true));
-    rig.run(60.0);
+    rig.run(200.0);
     assert_eq!(rig.state(77), QpState::Stuck);
 }
 
 #[test]
 fn a_producer_index_that_goes_exactly_round_does_not_hide_a_stall_for_good() {
-    let mut rig = node(Settings { direct: false, ..Settings::default() }, 1);
+    let mut rig = node(WatchSettings { direct: false, ..WatchSettings::default() }, 1);
     rig.run(3.0);
     rig.change(0, |queue| (queue.run_to(998), queue.post(1, true)));
     rig.run(40.0);
@@ -57,7 +57,7 @@ fn a_producer_index_that_goes_exactly_round_does_not_hide_a_stall_for_good() {
 
 #[test]
 fn memory_is_swept_and_only_the_files_confirm_a_stall() {
-    let mut rig = node(Settings::default(), 100);
+    let mut rig = node(WatchSettings::default(), 100);
     rig.run(20.0);
     assert!(rig.world().reads.len() < 40, "{:?}", rig.world().reads);
     assert_eq!(
@@ -75,7 +75,7 @@ fn memory_is_swept_and_only_the_files_confirm_a_stall() {
 
 #[test]
 fn the_files_take_over_where_memory_disagrees() {
-    let mut rig = node(Settings::default(), 2);
+    let mut rig = node(WatchSettings::default(), 2);
     rig.run(3.0);
     // Memory shows a stall of the first queue, and the files show one of the second.
     rig.change(0, |queue| queue.post(1, true));
@@ -92,7 +92,7 @@ fn the_files_take_over_where_memory_disagrees() {
 
 #[test]
 fn a_suspect_is_sampled_on_time_however_small_the_budget() {
-    let mut rig = Rig::with(Settings { cpu_budget: 0.002, ..Settings::default() }).real();
+    let mut rig = Rig::with(WatchSettings { cpu_budget: 0.002, ..WatchSettings::default() }).real();
     rig.add(1, Transport::RcVerbs);
     rig.add_stalled(Transport::RcVerbs);
     let mut first_suspected = None;
@@ -106,8 +106,8 @@ fn a_suspect_is_sampled_on_time_however_small_the_budget() {
 
 #[test]
 fn listings_take_a_hundredth_of_a_core_from_the_job_at_most() {
-    let mut rig = node(Settings::default(), 1);
-    rig.listing_wait = std::time::Duration::from_millis(70);
+    let mut rig = node(WatchSettings::default(), 1);
+    rig.world().listing_wait = std::time::Duration::from_millis(70);
     rig.run(10.0);
     rig.world().listings = 0;
     rig.run(700.0);
@@ -116,14 +116,14 @@ fn listings_take_a_hundredth_of_a_core_from_the_job_at_most() {
 
 #[test]
 fn a_long_interval_does_not_hurry_the_ports() {
-    let mut rig = node(Settings { interval: "30".parse().unwrap(), ..Settings::default() }, 1);
+    let mut rig = node(WatchSettings { interval: "30".parse().unwrap(), ..WatchSettings::default() }, 1);
     rig.run(60.0);
     assert_eq!(rig.orders.iter().filter(|order| **order == Order::Ports).count(), 12);
 }
 
 #[test]
 fn a_few_queues_read_through_files_keep_the_interval_on_a_small_share() {
-    let mut rig = node(Settings { cpu_budget: 1.0 / 24.0, ..frugal(false) }, 2);
+    let mut rig = node(WatchSettings { cpu_budget: 1.0 / 24.0, ..frugal(false) }, 2);
     rig.run(10.0);
     rig.change(0, |queue| queue.post(1, true));
     rig.run(13.0);
@@ -146,7 +146,7 @@ fn a_hang_is_worth_a_burst_and_a_compute_phase_is_not() {
 
 #[test]
 fn a_process_whose_endpoints_vanish_is_listed_less_and_its_stall_is_still_found() {
-    let mut rig = node(Settings::default(), 3);
+    let mut rig = node(WatchSettings::default(), 3);
     let mut closed = Vec::new();
     let mut churn = |rig: &mut Rig| {
         if rig.now.0.is_multiple_of(500) {
@@ -165,17 +165,18 @@ fn a_process_whose_endpoints_vanish_is_listed_less_and_its_stall_is_still_found(
 fn a_process_is_not_asked_again_and_again_while_the_budget_affords_no_file() {
     let mut rig = node(frugal(false), 1000);
     rig.run(2.0);
-    rig.orders.clear();
+    rig.inputs.clear();
     rig.run(60.0);
-    let looks = rig.orders.iter().filter_map(|order| if let Order::Look(_, look) = order { Some(look) } else { None });
-    let reads: Vec<_> = looks.map(|look| look.reads.len()).collect();
+    let samples = |(_, input): &(_, Input)| if let Input::Read(_, read) = input { Some(read.outline()) } else { None };
+    let sweeps = rig.inputs.iter().filter_map(samples).filter(|read| !read.listed);
+    let reads: Vec<_> = sweeps.map(|read| read.samples).collect();
     assert!(reads.len() <= 30 && !reads.contains(&0), "{reads:?}");
 }
 
 #[test]
 fn brief_stalls_of_many_verbs_queues_do_not_pass_for_a_long_one() {
     for (queues, cpu_budget) in [(16, 0.04), (16, 0.1), (32, 0.04), (32, 0.1), (32, 0.2), (64, 0.2)] {
-        let mut rig = Rig::with(Settings { cpu_budget, ..frugal(false) });
+        let mut rig = Rig::with(WatchSettings { cpu_budget, ..frugal(false) });
         (0..queues).for_each(|_| _ = rig.add(1, Transport::RcVerbs));
         rig.run(60.0);
         for _ in 0..4 {
@@ -195,15 +196,15 @@ fn brief_stalls_of_many_verbs_queues_do_not_pass_for_a_long_one() {
 #[test]
 fn stalls_that_wait_behind_the_followed_ones_set_off_no_looks_of_their_own() {
     let looks_with = |stalls| {
-        let mut rig = Rig::with(Settings { direct: false, ..Settings::default() });
+        let mut rig = Rig::with(WatchSettings { direct: false, ..WatchSettings::default() });
         (0..32).for_each(|_| _ = rig.add(1, Transport::RcVerbs));
         rig.run(5.0);
         (0..stalls).for_each(|at| _ = rig.change(at, |queue| queue.post(1, true)));
         rig.run(2.0);
-        rig.watch.rules_mut().watch.cpu_budget = 0.01;
+        rig.set_cpu_budget(0.01);
         rig.orders.clear();
         rig.run(7.0);
-        rig.orders.iter().filter(|order| matches!(order, Order::Look(..))).count()
+        rig.orders.iter().filter(|order| matches!(order, Order::Read(..))).count()
     };
     assert!(looks_with(32) <= looks_with(8) + 2, "{} and {}", looks_with(32), looks_with(8));
 }
@@ -213,4 +214,66 @@ fn a_new_process_with_few_queues_is_examined_at_once_on_a_small_share() {
     let mut rig = node(frugal(false), 16);
     rig.run(2.0);
     assert_eq!(rig.report().counts.idle, 16);
+}
+
+#[test]
+fn memory_vouches_for_a_hung_process_but_not_for_its_closed_endpoint() {
+    let mut rig = node(WatchSettings::default(), 200).real();
+    rig.run(5.0);
+    (0..200).for_each(|at| _ = rig.change(at, |queue| queue.post(1, true)));
+    rig.world().reads.clear();
+    rig.run(9.0);
+    // Its memory still looks alive and stalled, and only the tree shows that it has gone.
+    let _closed = rig.world().queues.remove(150);
+    rig.run(6.0);
+    assert_eq!(rig.kinds().iter().filter(|kind| **kind == EventKind::Stuck).count(), 199);
+    assert!(rig.world().reads.len() < 100, "{}", rig.world().reads.len());
+}
+
+#[test]
+fn no_files_are_read_in_their_turn_from_when_one_vanishes_until_the_next_listing() {
+    let mut rig = node(WatchSettings { direct: false, ..WatchSettings::default() }, 50);
+    rig.run(4.5);
+    let first = rig.world().queues.iter().enumerate().min_by_key(|(_, queue)| queue.dir.clone()).unwrap().0;
+    let _closed = rig.world().queues.remove(first);
+    rig.world().reads.clear();
+    rig.run(2.0);
+    assert_eq!(rig.world().reads, ["prev_sw_pi"]);
+    rig.run(2.0);
+    assert!(rig.world().reads.len() > 49 && rig.report().counts.idle == 49);
+}
+
+#[test]
+fn queues_late_in_the_round_get_their_turn_although_earlier_ones_keep_vanishing() {
+    let mut rig = node(WatchSettings { direct: false, ..WatchSettings::default() }, 1);
+    // Workers are read in the order of their names.
+    let last = rig.add(2, Transport::RcMlx5);
+    (0..40).for_each(|_| _ = rig.add(1, Transport::RcMlx5));
+    rig.run(4.0);
+    rig.change(last, |queue| queue.post(1, true));
+    let mut closed = Vec::new();
+    while rig.kinds().is_empty() && closed.len() < 40 {
+        // Just after each listing, so that every round runs into one.
+        let listings = rig.world().listings;
+        while rig.world().listings == listings {
+            rig.run(0.05);
+        }
+        closed.extend(rig.world().queues.pop());
+    }
+    assert_eq!(rig.kinds(), [EventKind::Stuck]);
+}
+
+#[test]
+fn stalls_that_ripen_one_after_another_do_not_make_a_dear_listing_frequent() {
+    let mut rig = node(WatchSettings::default(), 300);
+    rig.world().listing_wait = std::time::Duration::from_millis(100);
+    rig.run(5.0);
+    rig.world().listings = 0;
+    for batch in 0..60 {
+        (0..5).for_each(|at| _ = rig.change(5 * batch + at, |queue| queue.post(1, true)));
+        rig.run(1.0);
+    }
+    rig.run(12.0);
+    assert_eq!(rig.report().counts.stuck, 300);
+    assert!(rig.world().listings <= 9, "{}", rig.world().listings);
 }

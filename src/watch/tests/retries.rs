@@ -3,11 +3,11 @@
 use fake_vfs::{SendQueue, Transport};
 
 use super::rig::{ID, Rig, port};
-use crate::report::EventKind::{Lost, Recovered, Stuck, Unconfirmed};
-use crate::report::{Activity, Cause, QpState, Status};
-use crate::units::{Pid, Span, Time};
-use crate::watch::Settings;
-use crate::watch::evidence::{Access, Evidence, Facts, ProcId};
+use crate::config::WatchSettings;
+use model::evidence::{Access, Evidence, Facts, ProcId};
+use model::report::EventKind::{Lost, Recovered, Stuck, Unconfirmed};
+use model::report::{Activity, Cause, QpState, Status};
+use model::units::{Pid, Span, Time};
 
 const DEFAULT_TIMEOUT_MS: u64 = 1070;
 const LONG_TIMEOUT_MS: u64 = 4300;
@@ -18,7 +18,7 @@ fn set_port(rig: &mut Rig, retries: u64, received: u64) {
 
 /// A job with an old QP and one in use, which has just made an unsignalled send.
 fn exchanging(seconds: f64) -> Rig {
-    let mut rig = Rig::with(Settings::default()).real();
+    let mut rig = Rig::with(WatchSettings::default()).real();
     for at in [0, 1] {
         rig.add(1, Transport::RcMlx5);
         rig.change(at, |queue| queue.post(1, false));
@@ -112,7 +112,7 @@ fn a_presumed_qp_that_fails_is_lost_and_has_not_recovered() {
 #[test]
 fn a_receiver_without_buffers_is_a_warning_until_quiet_after_however_busy_the_port() {
     for packets_a_ms in [0, 1000] {
-        let mut rig = Rig::with(Settings { quiet_after: Span::secs(100), ..Settings::default() }).real();
+        let mut rig = Rig::with(WatchSettings { quiet_after: Span::secs(100), ..WatchSettings::default() }).real();
         rig.add_stalled(Transport::RcMlx5);
         let refusing = |rig: &mut Rig| {
             let counters = [("rnr_nak_retry_err", rig.now.0), ("port_rcv_packets", rig.now.0 * packets_a_ms)];

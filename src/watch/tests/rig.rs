@@ -2,18 +2,21 @@
 
 use std::collections::BTreeMap;
 use std::sync::MutexGuard;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use fake_vfs::{SendQueue, Transport};
 
 use super::world::{Shared, World};
-use crate::report::{Activity, Event, EventKind, KernelQp, QpState, Report, Scope, Source, Workload};
-use crate::units::{Pid, QpNum, Time};
-use crate::vfs::session::Session;
-use crate::watch::evidence::{Access, Evidence, Facts, ProcId};
-use crate::watch::order::{Cost, Order};
-use crate::watch::readings::{ActivityReading, PortReading};
-use crate::watch::{Rules, Settings, Watch};
+use crate::config::WatchSettings;
+use crate::watch::{Input, Order, Planner, Watch};
+use detect::Rules;
+use model::evidence::{Access, Evidence, Facts, ProcId};
+use model::observation::Trouble;
+use model::readings::{ActivityReading, PortReading};
+use model::report::{Activity, Event, EventKind, KernelQp, QpState, Report, Scope, TreeAccess, Workload};
+use model::units::{Pid, QpNum, Span, Time};
+use sources::ucx::Session;
+use sources::{ReadResult, Reader};
 
 pub const ID: ProcId = ProcId(1);
 const STEP: Duration = Duration::from_millis(50);
@@ -29,11 +32,14 @@ pub struct Rig {
     pub kernel: Vec<KernelQp>,
     pub events: Vec<Event>,
     pub orders: Vec<Order>,
-    pub evidence: Vec<(Time, Evidence)>,
+    pub inputs: Vec<(Time, Input)>,
     /// What a sweep of one process's memory is taken to cost.
     pub sweep_cost: Duration,
     pub listing_cost: Duration,
-    pub listing_wait: Duration,
+    /// All the costs so far.
+    pub spent: Duration,
+    settings: WatchSettings,
+    planner: Planner,
     world: Shared,
     sessions: BTreeMap<ProcId, Session>,
 }
@@ -66,14 +72,14 @@ pub fn port(state: &str, counters: &[(&str, u64)]) -> Vec<PortReading> {
 impl Rig {
     /// One process with no UCX library mapped, read through its files.
     pub fn new() -> Self {
-        Self::with(Settings { direct: false, ..Settings::default() })
+        Self::with(WatchSettings { direct: false, ..WatchSettings::default() })
     }
 
-    pub fn with(watch: Settings) -> Self {
+    pub fn with(settings: WatchSettings) -> Self {
         let rules = Rules {
             host: "n1".into(),
             epoch: jiff::Timestamp::UNIX_EPOCH,
-            watch,
+            watch: settings.detection(),
             ports: Default::default(),
             check: None,
             job: None,
@@ -90,10 +96,12 @@ impl Rig {
             devices: Vec::new(),
             ports: Vec::new(),
             stopped: false,
-            access: Access::Tree { source: Source::Mount, path: "/tmp/ucx/42".into(), mount: 1 },
+            access: Access::Tree { source: TreeAccess::Mount, path: "/tmp/ucx/42".into(), mount: 1 },
         };
-        let (now, ports, kernel, events, orders, evidence, sweep_cost, listing_cost, sessions) = Default::default();
+        let (now, ports, kernel, events, orders, inputs, sweep_cost, listing_cost, sessions) = Default::default();
         let mut rig = Self {
+            planner: Planner::new(&rules, &settings),
+            settings,
             watch: Watch::new(rules),
             now,
             facts,
@@ -102,10 +110,10 @@ impl Rig {
             kernel,
             events,
             orders,
-            evidence,
+            inputs,
             sweep_cost,
             listing_cost,
-            listing_wait: Duration::ZERO,
+            spent: Duration::ZERO,
             world,
             sessions,
         };
@@ -169,8 +177,28 @@ impl Rig {
     }
 
     pub fn tell(&mut self, evidence: Evidence) {
-        self.events.extend(self.watch.observe(self.now, &evidence));
-        self.evidence.push((self.now, evidence));
+        self.take(Input::Evidence(evidence), Duration::ZERO);
+    }
+
+    pub fn fail(&mut self, trouble: Trouble) {
+        self.take(Input::Read(ID, ReadResult::Failed(trouble)), Duration::ZERO);
+    }
+
+    fn take(&mut self, input: Input, cost: Duration) {
+        self.events.extend(self.watch.observe(self.now, &input));
+        self.planner.take(self.now, &input, cost, self.watch.detector());
+        self.spent += cost;
+        self.inputs.push((self.now, input));
+    }
+
+    pub fn become_a_check(&mut self, length: Span) {
+        self.watch.rules_mut().check = Some(length);
+        self.planner.configure(self.watch.detector().rules(), &self.settings);
+    }
+
+    pub fn set_cpu_budget(&mut self, percent: f64) {
+        self.settings.cpu_budget = percent;
+        self.planner.configure(self.watch.detector().rules(), &self.settings);
     }
 
     pub fn run(&mut self, seconds: f64) {
@@ -185,37 +213,33 @@ impl Rig {
             if self.now.0.is_multiple_of(1000) {
                 self.tell(Evidence::Tick);
             }
-            for order in self.watch.plan(self.now).orders {
-                let before = self.world().reads.len();
-                let evidence = self.answer(&order);
-                let files = FILE_COST * (self.world().reads.len() - before) as u32;
-                let reads = if let Order::Look(_, order) = &order {
-                    order.reads.iter().map(|read| read.1.weight()).sum()
-                } else {
-                    0
-                };
-                self.watch.charge(
-                    &evidence,
-                    Cost {
-                        files,
-                        reads,
-                        sweep: self.sweep_cost,
-                        listing: self.listing_cost,
-                        listing_wait: self.listing_wait,
-                    },
-                );
-                self.tell(evidence);
-                self.orders.push(order);
+            // An answer can make another read due at once.
+            while let orders @ [_, ..] = &self.planner.orders(self.now, self.watch.detector())[..] {
+                orders.iter().for_each(|order| self.carry_out(order));
+                self.orders.extend_from_slice(orders);
             }
             self.now = self.now + STEP;
         }
     }
 
-    fn answer(&mut self, order: &Order) -> Evidence {
-        match order {
-            Order::Look(id, order) => {
-                let open = || Session::new(Box::new(self.world.clone()), Some(Pid(std::process::id())));
-                Evidence::Look(*id, self.sessions.entry(*id).or_insert_with(open).look(order).0)
+    fn carry_out(&mut self, order: &Order) {
+        let files_before = self.world().reads.len();
+        let input = self.answer(order);
+        let mut cost = FILE_COST * (self.world().reads.len() - files_before) as u32;
+        if let Input::Read(_, result) = &input {
+            cost += self.sweep_cost * u32::from(result.outline().samples > 0);
+            cost += self.listing_cost * u32::from(result.outline().listed);
+        }
+        self.take(input, cost);
+    }
+
+    fn answer(&mut self, order: &Order) -> Input {
+        Input::Evidence(match order {
+            Order::Read(id, request) => {
+                let (world, start) = (self.world.clone(), Instant::now());
+                let clock = move || start + world.0.lock().unwrap().waited;
+                let open = || Session::new(Box::new(self.world.clone()), Some(Pid(std::process::id())), clock);
+                return Input::Read(*id, self.sessions.entry(*id).or_insert_with(open).read(request));
             }
             Order::Ports => Evidence::Ports(self.ports.clone()),
             Order::DeviceQps(device) => {
@@ -236,11 +260,11 @@ impl Rig {
                     ActivityReading { activity, works, gpu, library, detail: "as the test says".into() },
                 )
             }
-        }
+        })
     }
 
     pub fn report(&self) -> Report {
-        self.watch.report(self.now, &Scope::default(), true)
+        self.watch.detector().report(self.now, &Scope::default(), true)
     }
 
     pub fn state(&self, at: usize) -> QpState {

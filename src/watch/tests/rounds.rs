@@ -1,106 +1,94 @@
-//! A full node, where the budget sets the time between a rank's looks.
+//! A full node, where the reads' cost sets the time between a rank's sweeps.
 
 use std::time::Duration;
 
 use fake_vfs::Transport;
+use model::evidence::ProcId;
+use model::report::EventKind;
+use sources::Wanted;
 
 use super::rig::Rig;
-use crate::report::EventKind;
-use crate::watch::Settings;
-use crate::watch::evidence::ProcId;
-use crate::watch::order::{LookOrder, Order};
+use crate::config::WatchSettings;
+use crate::watch::Order;
 
 const RANKS: u32 = 128;
 
 fn full_node(sweep_us: u64) -> Rig {
-    let mut rig = Rig::with(Settings::default());
+    let mut rig = Rig::with(WatchSettings::default());
     rig.add(1, Transport::RcMlx5);
     (rig.sweep_cost, rig.listing_cost) = (Duration::from_micros(sweep_us), Duration::from_micros(700));
     rig.grow_to(RANKS);
     rig
 }
 
-/// Each look of the next `seconds`, with the second that it came in.
-fn looks(rig: &mut Rig, seconds: u32) -> Vec<(u32, ProcId, LookOrder)> {
-    let mut looks = Vec::new();
-    for second in 0..seconds {
-        rig.orders.clear();
-        rig.run(1.0);
-        looks.extend(rig.orders.drain(..).filter_map(|order| match order {
-            Order::Look(id, look) => Some((second, id, look)),
-            _ => None,
-        }));
-    }
-    looks
-}
-
-#[test]
-fn ranks_that_started_together_are_swept_and_listed_evenly_over_the_round() {
-    let mut rig = full_node(600);
-    rig.run(150.0);
-    let looks = looks(&mut rig, 120);
-    let busiest = |span: u32, counted: fn(&LookOrder) -> bool| {
-        let within = |part| looks.iter().filter(|look| look.0 / span == part && counted(&look.2)).count();
-        (0..120 / span).map(within).max().unwrap()
+/// How often each rank gets such a request in the next `seconds`: the least and the most.
+fn requests(rig: &mut Rig, wanted: &Wanted, seconds: f64) -> (usize, usize) {
+    rig.orders.clear();
+    rig.run(seconds);
+    let of_rank = |rank: u32| {
+        let is_one =
+            |order: &&Order| matches!(order, Order::Read(id, it) if *id == ProcId(rank.into()) && it.wanted == *wanted);
+        rig.orders.iter().filter(is_one).count()
     };
-    assert!((10..=32).contains(&busiest(1, |look| look.sweep)), "{}", busiest(1, |look| look.sweep));
-    assert!((10..=32).contains(&busiest(10, |look| look.list)), "{}", busiest(10, |look| look.list));
+    ((1..=RANKS).map(of_rank).min().unwrap(), (1..=RANKS).map(of_rank).max().unwrap())
 }
 
 #[test]
-fn the_ranks_stay_spread_when_the_round_grows_longer() {
+fn sweeps_are_100_times_their_cost_apart_between_the_interval_and_half_of_stuck_after() {
+    for (sweep_us, period) in [(10, 1), (234, 3), (1500, 5)] {
+        let mut rig = full_node(sweep_us);
+        rig.run(20.0);
+        assert_eq!(requests(&mut rig, &Wanted::Sweep, 60.0), (60 / period, 60 / period), "{sweep_us} µs");
+    }
+}
+
+#[test]
+fn a_small_budget_is_the_ceiling_and_every_rank_is_still_swept_and_listed() {
     let mut rig = full_node(600);
-    rig.run(100.0);
-    rig.watch.rules_mut().watch.cpu_budget = 0.55;
-    rig.run(30.0);
-    let looks = looks(&mut rig, 60);
-    let counts: Vec<_> = (0..12).map(|part| looks.iter().filter(|look| look.0 / 5 == part).count()).collect();
-    assert!(counts.iter().all(|count| (28..=46).contains(count)), "{counts:?}");
+    rig.set_cpu_budget(0.55);
+    rig.run(300.0);
+    rig.spent = Duration::ZERO;
+    let (sweeps, listings) = (requests(&mut rig, &Wanted::Sweep, 300.0), requests(&mut rig, &Wanted::Listing, 300.0));
+    let percent = 100.0 * rig.spent.as_secs_f64() / 600.0;
+    assert!((0.5..0.56).contains(&percent), "{percent}");
+    assert!(sweeps.0 >= 10 && sweeps.1 <= sweeps.0 + 2 && listings.0 >= 3, "{sweeps:?} and {listings:?}");
 }
 
 #[test]
-fn dear_listings_slow_the_sweeps_and_not_the_finding_of_a_new_queue() {
+fn dear_listings_still_find_a_new_queues_stall_within_a_minute() {
     let mut rig = full_node(900);
     rig.listing_cost = Duration::from_micros(1500);
     rig.run(200.0);
     rig.add_stalled(Transport::RcMlx5);
-    rig.run(115.0);
+    rig.run(60.0);
     assert_eq!(rig.kinds(), [EventKind::Stuck; RANKS as usize]);
 }
 
 #[test]
 fn most_sweeps_leave_the_rank_alone_but_its_tree_must_answer_now_and_then() {
-    let mut rig = full_node(600);
-    rig.run(150.0);
-    let looks = looks(&mut rig, 200);
-    let alone = looks.iter().filter(|look| look.2.memory_only).count();
-    assert!(2 * alone > looks.len(), "{alone} of {}", looks.len());
-    for rank in 1..=RANKS {
-        let asked = looks.iter().filter(|look| look.1 == ProcId(rank.into()) && !look.2.memory_only);
-        let times: Vec<_> = [0].into_iter().chain(asked.map(|look| look.0)).chain([200]).collect();
-        assert!(times.windows(2).all(|pair| pair[1] - pair[0] <= 35), "{times:?}");
-    }
+    let mut rig = full_node(234);
+    rig.run(50.0);
+    let answers = |rig: &Rig| {
+        let world = rig.world();
+        world.pings + world.listings
+    };
+    let before = answers(&rig);
+    let (sweeps, _) = requests(&mut rig, &Wanted::Sweep, 120.0);
+    let asked = (answers(&rig) - before) / RANKS as usize;
+    assert!(asked >= 10 && 2 * asked < sweeps, "{asked} of {sweeps}");
 }
 
 #[test]
 fn a_stall_in_any_rank_is_reported_within_a_round_and_stuck_after() {
-    for streams_for in [150.0, 153.0, 156.0] {
-        let mut rig = full_node(600);
-        rig.run_with(streams_for, |rig| (rig.exchange(0), rig.change(0, |queue| queue.post(1, true))).0);
-        assert_eq!(rig.kinds(), []);
-        rig.run(20.5);
-        assert_eq!(rig.kinds(), [EventKind::Stuck; RANKS as usize], "after {streams_for} s");
-    }
-}
-
-#[test]
-fn a_streaming_job_that_hangs_whole_is_reported_before_a_round_of_its_ranks_is_over() {
-    for streams_for in [60.0, 67.0, 74.0] {
-        let mut rig = full_node(1500);
-        rig.run_with(streams_for, |rig| (rig.exchange(0), rig.change(0, |queue| queue.post(1, true))).0);
+    for (sweep_us, streams_for) in [(600, 50.0), (600, 53.0), (1500, 56.0), (1500, 59.0)] {
+        let mut rig = full_node(sweep_us);
+        rig.run_with(streams_for, |rig| {
+            rig.exchange(0);
+            rig.change(0, |queue| queue.post(1, true));
+        });
         assert_eq!(rig.kinds(), []);
         rig.run(17.0);
-        assert_eq!(rig.kinds().first(), Some(&EventKind::Stuck), "after {streams_for} s");
+        assert_eq!(rig.kinds(), [EventKind::Stuck; RANKS as usize], "after {streams_for} s");
     }
 }
 

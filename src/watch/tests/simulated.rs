@@ -5,10 +5,10 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::rig::Rig;
-use crate::report::{EventKind, QpState};
-use crate::vfs::counters::parse;
-use crate::watch::Settings;
-use crate::watch::sample::Field;
+use crate::config::WatchSettings;
+use model::report::{EventKind, QpState};
+use sources::ucx::parse;
+use sources::ucx::raw::Field;
 
 #[derive(Clone, Copy, Debug)]
 enum Op {
@@ -57,7 +57,7 @@ prop_compose! {
 }
 
 fn rig(direct: bool, assertions: bool) -> Rig {
-    let rig = Rig::with(Settings { direct, ..Settings::default() });
+    let rig = Rig::with(WatchSettings { direct, ..WatchSettings::default() });
     rig.world().assertions = assertions;
     rig
 }

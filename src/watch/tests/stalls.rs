@@ -3,11 +3,12 @@
 use fake_vfs::{SendQueue, Transport};
 
 use super::rig::{ID, Rig, kernel_qp, port};
-use crate::report::EventKind::*;
-use crate::report::{self, Activity, Cause, QpState, Scope, Source, Status, Visibility};
-use crate::units::Span;
-use crate::watch::Settings;
-use crate::watch::evidence::{Access, Evidence, Look, Trouble};
+use crate::config::WatchSettings;
+use model::evidence::{Access, Evidence};
+use model::observation::Trouble;
+use model::report::EventKind::*;
+use model::report::{self, Activity, Cause, QpState, Scope, Status, TreeAccess, Visibility};
+use model::units::Span;
 
 fn stalled(transport: Transport) -> Rig {
     let mut rig = Rig::new();
@@ -129,15 +130,16 @@ fn a_stuck_qp_that_turns_unreadable_is_not_read_more_for_it() {
 #[test]
 fn a_bridge_that_hung_up_is_tried_again() {
     let mut rig = stalled(Transport::RcMlx5);
-    rig.update(|facts| facts.access = Access::Tree { source: Source::Bridge, path: "bridge:42".into(), mount: 0 });
-    rig.tell(Evidence::Look(ID, Look { trouble: Some(Trouble::Disconnected), ..Look::default() }));
+    rig.update(|facts| facts.access = Access::Tree { source: TreeAccess::Bridge, path: "bridge:42".into(), mount: 0 });
+    rig.fail(Trouble::Disconnected);
     rig.run(12.0);
     assert_eq!(rig.kinds(), [Stuck]);
 }
 
 #[test]
 fn a_site_can_have_a_long_unpolled_wait_warn() {
-    let mut rig = Rig::with(Settings { unpolled_warn_after: Some(Span::secs(60)), ..Settings::default() }).real();
+    let mut rig =
+        Rig::with(WatchSettings { unpolled_warn_after: Some(Span::secs(60)), ..WatchSettings::default() }).real();
     rig.add_stalled(Transport::RcMlx5);
     rig.activity = Activity::Sleeping;
     rig.run(59.0);
@@ -232,7 +234,7 @@ fn a_young_qp_that_was_seen_to_signal_is_stuck_and_one_that_was_not_is_undecided
         for (early_sends, later_sends, state) in
             [(0, 100, QpState::Stuck), (3, 100, QpState::Stuck), (0, 3, QpState::Unknown)]
         {
-            let mut rig = Rig::with(Settings { direct, ..Settings::default() });
+            let mut rig = Rig::with(WatchSettings { direct, ..WatchSettings::default() });
             rig.world().add(1, SendQueue::new(Transport::RcMlx5, 0));
             for (sends, seconds) in [(early_sends, 3.0), (later_sends, 13.0)] {
                 rig.change(0, |queue| (0..sends).for_each(|_| _ = queue.post(2, false)));
@@ -296,7 +298,7 @@ fn a_verbs_queue_of_another_length_is_never_stuck_for_being_idle() {
 fn a_stopped_process_is_unresponsive_even_if_its_reader_was_lost() {
     let mut rig = stalled(Transport::RcMlx5);
     rig.update(|facts| facts.stopped = true);
-    rig.tell(Evidence::Look(ID, Look { trouble: Some(Trouble::NoReader), ..Look::default() }));
+    rig.fail(Trouble::NoReader);
     rig.run(5.0);
     assert_eq!((rig.report().processes[0].visibility, rig.kinds()), (Visibility::Unresponsive, vec![Unresponsive]));
 }
@@ -313,7 +315,7 @@ fn a_stop_makes_a_process_unresponsive_and_is_not_counted_against_its_qps() {
         (report.processes[0].visibility, report.counts.unknown, report.status),
         (Visibility::Unresponsive, 1, Status::Unknown)
     );
-    assert!(!rig.orders[orders..].iter().any(|order| matches!(order, crate::watch::order::Order::Look(..))));
+    assert!(!rig.orders[orders..].iter().any(|order| matches!(order, crate::watch::Order::Read(..))));
     rig.update(|facts| facts.stopped = false);
     rig.run(2.0);
     assert_eq!(rig.kinds(), [Unresponsive, Responsive]);
@@ -323,13 +325,13 @@ fn a_stop_makes_a_process_unresponsive_and_is_not_counted_against_its_qps() {
 fn a_check_that_ends_before_a_wait_from_its_start_is_decided_is_no_all_clear() {
     for (stalled_at, status) in [(0.0, Status::Unknown), (3.0, Status::Ok)] {
         let mut rig = Rig::new();
-        rig.watch.rules_mut().check = Some(Span::secs(10));
+        rig.become_a_check(Span::secs(10));
         rig.add(1, Transport::RcMlx5);
         rig.run(stalled_at);
         rig.change(0, |queue| queue.post(1, true));
         rig.run(8.0);
         assert_eq!(
-            (rig.state(0), rig.report().status, rig.watch.has_open_questions()),
+            (rig.state(0), rig.report().status, rig.watch.detector().has_open_questions(rig.now)),
             (QpState::Suspect, status, status != Status::Ok)
         );
     }
@@ -340,7 +342,7 @@ fn a_process_that_outlives_its_tree_is_a_blind_spot_and_not_stale() {
     for (trouble, visibility) in [(Trouble::Disconnected, Visibility::NoVfs), (Trouble::Unmounted, Visibility::Denied)]
     {
         let mut rig = Rig::new().real();
-        rig.tell(Evidence::Look(ID, Look { trouble: Some(trouble), ..Look::default() }));
+        rig.fail(trouble);
         assert_eq!(rig.report().processes[0].visibility, Visibility::Stale);
         rig.now = rig.now + Span::secs(3).0;
         rig.tell(Evidence::Tick);
@@ -362,10 +364,10 @@ fn people_read_the_verdict_first_and_its_evidence_on_request() {
     rig.add(1, Transport::DcMlx5);
     rig.update(|facts| facts.command = Some("lmp\x1b[2J".into()));
     rig.run_with(12.0, |rig| rig.ports = port("active", &[("local_ack_timeout_err", rig.now.0)]));
-    let report = rig.watch.report(rig.now, &Scope::default(), false);
-    let explanation = rig.watch.explain(rig.now, &Scope::default(), "0x100").unwrap();
+    let report = rig.watch.detector().report(rig.now, &Scope::default(), false);
+    let explanation = rig.watch.detector().explain(rig.now, &Scope::default(), "0x100").unwrap();
     insta::assert_snapshot!(report::print::report(&report, false) + "\n" + &report::print::explanation(&explanation));
-    assert!(rig.watch.explain(rig.now, &Scope { uid: Some(1002), job: None }, "0x100").is_err());
+    assert!(rig.watch.detector().explain(rig.now, &Scope { uid: Some(1002), job: None }, "0x100").is_err());
 }
 
 #[test]
@@ -374,8 +376,8 @@ fn evidence_alone_replays_to_the_same_report_and_a_cut_is_told() {
     let busy = rig.add(1, Transport::RcMlx5);
     rig.run_with(30.0, |rig| rig.exchange(busy));
     rig.tell(Evidence::Tick);
-    let mut writer = crate::recording::Writer::new(Vec::new(), rig.watch.rules()).unwrap();
-    rig.evidence.iter().for_each(|(time, evidence)| writer.write(*time, evidence).unwrap());
+    let mut writer = crate::recording::Writer::new(Vec::new(), rig.watch.detector().rules()).unwrap();
+    rig.inputs.iter().for_each(|(time, input)| writer.write(*time, input).unwrap());
     let file = writer.finish().unwrap();
     let json = |report| serde_json::to_value(report).unwrap();
     assert_eq!(json(crate::recording::replay(&file[..], true).unwrap()), json(rig.report()));

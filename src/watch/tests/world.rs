@@ -5,11 +5,12 @@ use std::ffi::OsString;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use fake_vfs::{Counter, SendQueue, Transport, Ucx};
 use rustix::io::Errno;
 
-use crate::vfs::tree::Tree;
+use sources::ucx::Tree;
 
 #[derive(Default)]
 pub struct World {
@@ -19,6 +20,11 @@ pub struct World {
     /// Every file that was read, by its name alone, and every listing of an interface.
     pub reads: Vec<String>,
     pub listings: usize,
+    /// How often the root was listed, which shows that the tree answers.
+    pub pings: usize,
+    /// How long each of those listings of an interface takes by the clock, and all have taken.
+    pub listing_wait: Duration,
+    pub waited: Duration,
     /// Called after each file is read.
     pub meanwhile: Option<Meanwhile>,
 }
@@ -102,7 +108,11 @@ pub struct Shared(pub Arc<Mutex<World>>);
 impl Tree for Shared {
     fn list(&mut self, dir: &Path) -> io::Result<Vec<OsString>> {
         let mut world = self.0.lock().unwrap();
-        world.listings += usize::from(dir.parent().is_some_and(|parent| parent.ends_with("iface")));
+        if dir.parent().is_some_and(|parent| parent.ends_with("iface")) {
+            world.listings += 1;
+            world.waited = world.waited + world.listing_wait;
+        }
+        world.pings += usize::from(dir == Path::new(""));
         let prefix = if dir == Path::new("") { String::new() } else { format!("{}/", dir.display()) };
         let modelled = world.queues.iter().flat_map(|queue| match prefix.starts_with(&queue.dir) {
             true => world

@@ -7,5 +7,5 @@ mod mpi;
 mod nodes;
 mod processes;
 mod stalls;
-mod support;
+pub mod support;
 mod waits;

@@ -1,0 +1,181 @@
+//! All that is known of one process. `intake` says how evidence changes it.
+
+use std::collections::HashSet;
+
+use model::evidence::{Access, Facts};
+use model::readings::ActivityReading;
+use model::report::{Activity, EventKind, Visibility};
+use model::units::{QpNum, Time};
+
+use crate::kernel::{KernelView, ShownQp};
+use crate::reach::Reach;
+use crate::table::QueueTable;
+use crate::traffic::Traffic;
+
+pub struct Process {
+    facts: Facts,
+    reach: Reach,
+    table: QueueTable,
+    kernel: KernelView,
+    traffic: Traffic,
+    activity: Option<(Time, ActivityReading)>,
+    /// When it was last seen to work.
+    worked: Option<Time>,
+    /// When it appeared or last got new queues, unless the first search found it and it has got none since.
+    grew: Option<Time>,
+}
+
+impl Process {
+    pub fn new(facts: Facts, appeared: Option<Time>) -> Self {
+        let (reach, table, kernel, traffic) = Default::default();
+        Self { facts, reach, table, kernel, traffic, activity: None, worked: None, grew: appeared }
+    }
+
+    pub fn facts(&self) -> &Facts {
+        &self.facts
+    }
+
+    pub fn set_facts(&mut self, facts: Facts) {
+        if facts.access != self.facts.access {
+            self.reach.forget_trouble();
+        }
+        self.facts = facts;
+    }
+
+    pub fn reach(&self) -> &Reach {
+        &self.reach
+    }
+
+    pub fn reach_mut(&mut self) -> &mut Reach {
+        &mut self.reach
+    }
+
+    pub fn table(&self) -> &QueueTable {
+        &self.table
+    }
+
+    pub fn table_mut(&mut self) -> &mut QueueTable {
+        &mut self.table
+    }
+
+    pub fn kernel(&self) -> &KernelView {
+        &self.kernel
+    }
+
+    pub fn kernel_mut(&mut self) -> &mut KernelView {
+        &mut self.kernel
+    }
+
+    pub fn traffic(&self) -> &Traffic {
+        &self.traffic
+    }
+
+    pub fn traffic_mut(&mut self) -> &mut Traffic {
+        &mut self.traffic
+    }
+
+    pub fn grew(&self) -> Option<Time> {
+        self.grew
+    }
+
+    pub fn note_growth(&mut self, now: Time) {
+        self.grew = Some(now);
+    }
+
+    /// With the reason, unless it is observed.
+    pub fn visibility(&self) -> (Visibility, Option<&str>) {
+        self.reach.visibility(&self.facts)
+    }
+
+    pub fn review_reach(&mut self, now: Time) -> Option<EventKind> {
+        self.reach.review(&self.facts, now)
+    }
+
+    pub fn is_observed(&self) -> bool {
+        self.visibility().0 == Visibility::Observed
+    }
+
+    /// Whether its queues have yet to be asked for with any result.
+    pub fn is_unread(&self) -> bool {
+        self.reach.answered().is_none() && self.reach.trouble().is_none()
+    }
+
+    /// Whether there is a process, and it may be looked at.
+    pub fn is_examinable(&self) -> bool {
+        let is_open_to_us = matches!(self.facts.access, Access::Tree { .. } | Access::Nothing);
+        self.facts.alive && is_open_to_us && self.visibility().0 != Visibility::Stale
+    }
+
+    /// The devices that it holds or has queues on. One can come twice.
+    pub fn devices(&self) -> impl Iterator<Item = &str> {
+        let in_use = self.table.groups().iter().filter(|group| !group.positions().is_empty());
+        self.facts.devices.iter().map(String::as_str).chain(in_use.filter_map(|group| group.device()))
+    }
+
+    /// The latest reading of its activity, however old.
+    pub fn activity(&self) -> Option<(Time, &ActivityReading)> {
+        self.activity.as_ref().map(|(time, reading)| (*time, reading))
+    }
+
+    pub fn activity_after(&self, since: Time) -> Option<(Time, &ActivityReading)> {
+        self.activity().filter(|(time, _)| *time > since)
+    }
+
+    pub fn set_activity(&mut self, now: Time, reading: ActivityReading) {
+        if reading.works {
+            self.worked = Some(now);
+        }
+        self.activity = Some((now, reading));
+    }
+
+    pub fn worked(&self) -> Option<Time> {
+        self.worked
+    }
+
+    /// Its activity, unless that is from before its last traffic.
+    pub fn present_activity(&self) -> Option<Activity> {
+        if self.facts.stopped {
+            return Some(Activity::Stopped);
+        }
+        self.present_reading().map(|reading| reading.activity)
+    }
+
+    pub fn present_reading(&self) -> Option<&ActivityReading> {
+        let (time, reading) = self.activity()?;
+        let is_during_a_stall = || self.table.stalls().any(|(_, _, stall)| stall.since() <= time);
+        let is_current = Some(time) >= self.traffic.last() || is_during_a_stall();
+        (is_current && reading.activity != Activity::Stopped).then_some(reading)
+    }
+
+    /// The device and the number by which the kernel would know the queue at `at`.
+    pub fn kernel_key(&self, at: usize) -> Option<(&str, QpNum)> {
+        self.table.group_of(at).device().zip(self.table.queues()[at].number())
+    }
+
+    pub fn shown_by_kernel(&self, at: usize) -> Option<&ShownQp> {
+        let (device, number) = self.kernel_key(at)?;
+        self.kernel.get(device, number)
+    }
+
+    /// Whether asking the kernel about this queue is known to be in vain.
+    pub fn is_unknown_to_kernel(&self, at: usize) -> bool {
+        self.kernel_key(at).is_none_or(|(device, number)| self.kernel.is_unshown(device, number))
+    }
+
+    /// The QPs that the kernel shows and its source does not.
+    pub fn kernel_only(&self) -> impl Iterator<Item = &ShownQp> {
+        let mut own = HashSet::new();
+        let mut has_unnumbered = false;
+        if self.kernel.all().next().is_some() {
+            for (at, queue) in self.table.queues().iter().enumerate() {
+                own.extend(self.kernel_key(at));
+                has_unnumbered |= queue.number().is_none() && !queue.snapshot().is_some_and(|it| it.acked_in_software);
+            }
+        }
+        self.kernel.all().filter(move |shown| {
+            let qp = shown.qp();
+            let may_be_own = has_unnumbered && qp.kind == "RC";
+            !own.contains(&(qp.device.as_str(), qp.qp_num)) && !may_be_own
+        })
+    }
+}

@@ -1,0 +1,252 @@
+//! The verdict on one job, from every node's part of it.
+
+use std::collections::{BTreeMap, HashSet};
+
+use jiff::SignedDuration;
+
+use super::evidence::{Evidence, NoAnswer};
+use super::groups;
+use super::hostlist;
+use super::node_report::NodeReport;
+use super::part::Part;
+use super::select::Selection;
+use super::settings::Settings;
+use super::summary::{Stall, port_growth};
+use super::suspects::{self, JobContext};
+use super::verdict::{HostStall, MOST_STALLS, Verdict};
+use model::report::port::PortFault;
+use model::report::{Activity, EventKind, JobState, SCHEMA, Status, text};
+use model::units::Span;
+
+/// Saved reports count as one look at the job if they are this close. Gathering them by hand takes minutes.
+const LONGEST_SPREAD: SignedDuration = SignedDuration::from_mins(15);
+
+/// The verdict on one job, from the reports that may speak of it. `hosts` should each have given one.
+pub fn judge(
+    evidence: &Evidence,
+    job: &Selection,
+    reports: &[&NodeReport],
+    hosts: &[String],
+    settings: &Settings,
+) -> Verdict {
+    let mut notes = Vec::new();
+    let parts = parts(reports, job, hosts, settings, &mut notes);
+    let outdated = if evidence.is_saved { outdated(&parts) } else { Vec::new() };
+    let has_summaries = job.has_ended || parts.iter().any(|part| part.report.summary.is_some());
+    let usual_no_answer = usual_no_answer(evidence, has_summaries, &parts);
+    let hosts = if hosts.is_empty() { &listed_hosts(&parts) } else { hosts };
+    let silent = silent(evidence, hosts, &parts.iter().map(Part::host).collect(), &usual_no_answer);
+    let gaps = !outdated.is_empty();
+    notes.extend(outdated);
+    notes.extend(refusals(&silent));
+    let present = || parts.iter().filter(|part| !part.is_empty());
+    let ranks = || parts.iter().flat_map(|part| &part.ranks);
+
+    let mut stalls: Vec<_> =
+        parts.iter().flat_map(|part| part.stalls.iter().map(|stall| (part.host(), stall))).collect();
+    stalls.sort_by_key(|(_, stall)| (stall.recovered(), stall.kind != EventKind::Stuck, stall.since));
+    // A silence is judged from the job's state at the end, and a process that does not answer is a suspect.
+    let of_qp = |stall: &&Stall| !matches!(stall.kind, EventKind::Quiet | EventKind::Unresponsive);
+    let lasting = || stalls.iter().map(|(_, stall)| *stall).filter(|stall| !stall.recovered()).filter(of_qp);
+    let stuck = lasting().filter(|stall| stall.kind == EventKind::Stuck).count() as u64;
+
+    let quiet = || parts.iter().filter(|part| part.quiet);
+    let hung = hangs(&parts, settings);
+    let state = state(&parts);
+    let groups = groups::count(ranks().map(|rank| (rank.activity, rank.library.as_deref())));
+    let is_stalled = lasting().next().is_some() || quiet().next().is_some();
+    let has_polling_rank = groups.iter().any(|group| group.activity == Activity::Polling);
+    let held_up = is_stalled || (state != JobState::Communicating && has_polling_rank);
+    let context = JobContext { groups: &groups, held_up, suspended: state == JobState::Suspended };
+    let suspects = suspects::find(&parts, &silent, &context);
+
+    let faulty_ports = || present().flat_map(Part::ports).filter(|port| !port.faults.is_empty());
+    let warned = || parts.iter().filter_map(|part| Some(format!("{}: {}", part.host(), part.warning?)));
+    let unseen = present().next().is_none();
+    let lacks_required_port = faulty_ports().any(|port| port.required && port.faults.contains(&PortFault::Down));
+    let has_port_fault = faulty_ports().next().is_some();
+    let has_warning = warned().next().is_some();
+    let has_blind_spot = gaps || unseen || !silent.is_empty() || parts.iter().any(|part| part.blind);
+    let status = if stuck > 0 || hung || lacks_required_port {
+        Status::Critical
+    } else if is_stalled || has_port_fault || has_warning {
+        Status::Warning
+    } else if has_blind_spot {
+        Status::Unknown
+    } else {
+        Status::Ok
+    };
+    let complete = !gaps && !unseen && silent.is_empty() && parts.iter().all(|part| !part.incomplete);
+    notes.extend(warned());
+    notes.extend(blind_spots(&parts));
+    notes.extend(port_notes(&parts));
+
+    let histories = || parts.iter().filter_map(|part| Some((part.report, part.report.summary.as_ref()?)));
+    let shares = histories().map(|(report, history)| history.watched_share(report.time));
+    let omitted = histories().fold(0, |sum: u64, (_, history)| sum.saturating_add(history.stalls_omitted));
+    let listed = stalls.iter().take(MOST_STALLS);
+    let workload = &job.workload;
+    let job_alias = workload.job_alias.clone().filter(|_| workload.array().is_some());
+    Verdict {
+        schema: SCHEMA,
+        job: workload.name().or(evidence.id.clone()),
+        name: job_alias.clone().or(workload.name()),
+        job_alias,
+        uid: Some(workload.uid),
+        reason: evidence.obstacle.clone().filter(|_| unseen),
+        status,
+        complete,
+        hung,
+        ended: has_summaries && histories().count() == parts.len(),
+        state,
+        since: lasting().map(|stall| stall.since).chain(quiet().map(Part::silent_since)).min(),
+        nodes: parts.len() as u64,
+        ranks: ranks().count() as u64,
+        silent: silent.into_iter().map(|(host, _)| host).collect(),
+        suspects,
+        groups,
+        stuck,
+        stalls: listed
+            .map(|(host, stall)| HostStall { host: (*host).into(), task: None, stall: (*stall).clone() })
+            .collect(),
+        stalls_omitted: omitted.saturating_add(stalls.len().saturating_sub(MOST_STALLS) as u64),
+        watched: shares.reduce(f64::min),
+        notes,
+        tasks: Vec::new(),
+    }
+}
+
+/// A job hangs when some node has reported it quiet, and no rank works on any node.
+fn hangs(parts: &[Part], settings: &Settings) -> bool {
+    let quiet_times = parts.iter().filter(|part| part.quiet).map(Part::quiet_s);
+    let Some(longest_quiet_s) = quiet_times.reduce(f64::max) else { return false };
+    // A node that worked until a moment ago may be about to release all the others.
+    let rest_s = (longest_quiet_s / 2.0).clamp(0.0, settings.quiet_after.0.as_secs_f64());
+    parts.iter().filter(|part| !part.is_empty()).all(|part| part.at_rest(rest_s))
+}
+
+/// What to say of a host that gave no report, if nothing is known of that host in particular.
+fn usual_no_answer(evidence: &Evidence, has_summaries: bool, parts: &[Part]) -> NoAnswer {
+    match &evidence.usual_no_answer {
+        Some(reason) => NoAnswer::of_asking(reason),
+        // With no summary from any node, it is the epilog or a shared directory that is missing.
+        None if has_summaries && parts.is_empty() => {
+            NoAnswer::of_asking("left no summary here: see `[hook] summary_dir`")
+        }
+        None if has_summaries => NoAnswer::new("left no summary here"),
+        None => NoAnswer::new("did not answer"),
+    }
+}
+
+/// The port counters that grew during the job. Only summaries tell.
+fn port_notes(parts: &[Part]) -> Vec<String> {
+    let mut notes = Vec::new();
+    for part in parts.iter().filter(|part| part.report.summary.is_some()) {
+        for growth in part.ports().filter_map(port_growth) {
+            notes.push(format!("{}: {growth}", part.host()));
+        }
+    }
+    notes
+}
+
+/// Each node's latest report on the job's latest run.
+fn parts<'a>(
+    reports: &[&'a NodeReport],
+    job: &Selection,
+    hosts: &[String],
+    settings: &Settings,
+    notes: &mut Vec<String>,
+) -> Vec<Part<'a>> {
+    let expected: HashSet<_> = hosts.iter().map(String::as_str).collect();
+    let ours = |part: &Part| match &part.report.summary {
+        Some(history) => job.covers(&history.owner),
+        None => !part.is_empty() || part.blind || expected.contains(part.host()),
+    };
+    let mut parts: Vec<_> = reports.iter().map(|report| Part::new(report, job, settings)).filter(ours).collect();
+    // Not every Slurm tells the epilog which run it ends, so the runs are told apart by time.
+    let histories = || parts.iter().filter_map(|part| part.report.summary.as_ref());
+    let mut nodes_of = BTreeMap::new();
+    let has_moved = histories().any(|it| *nodes_of.entry(&it.component).or_insert(&it.nodes) != &it.nodes);
+    if has_moved || histories().any(|history| history.run > 0) {
+        let begun = histories().filter(|it| Some(it.started) < it.ended).map(|history| history.started).max();
+        parts.retain(|part| Some(part.report.time) >= begun);
+        notes.push(
+            "the job was requeued; this is its last run, and --from reads the summaries of an earlier one".into(),
+        );
+    }
+    // Components that share a node leave the same summary, unless the daemon took them for different jobs.
+    let source = |part: &Part<'a>| {
+        let is_component = part.report.summary.as_ref().is_some_and(|history| history.component.is_some());
+        let seen_as = part.report.processes.first().and_then(|process| process.owner.job.as_deref());
+        (part.host(), seen_as.filter(|_| is_component))
+    };
+    parts.sort_by_key(|part| (source(part), std::cmp::Reverse(part.report.time)));
+    parts.dedup_by_key(|part| source(part));
+    parts
+}
+
+/// Names each report that is too old to stand beside the newest. A summary's time is when the job left its node.
+fn outdated(parts: &[Part]) -> Vec<String> {
+    let reports = || parts.iter().map(|part| part.report).filter(|report| report.summary.is_none());
+    let Some(newest) = reports().map(|report| report.time).max() else { return Vec::new() };
+    let note = |report: &NodeReport| {
+        let age = newest.duration_since(report.time);
+        (age > LONGEST_SPREAD).then(|| {
+            let (host, time, age) = (&report.host, report.time, Span::of(age.as_secs_f64().round()));
+            format!("the report of {host} is from {time:.0}, {age} before the newest: save it again, or set its clock")
+        })
+    };
+    reports().filter_map(note).collect()
+}
+
+/// The job's nodes, as the latest summary of each component lists them.
+fn listed_hosts(parts: &[Part]) -> Vec<String> {
+    let mut summaries: Vec<_> =
+        parts.iter().filter_map(|part| Some((part.report.time, part.report.summary.as_ref()?))).collect();
+    summaries.sort_by_key(|(time, _)| *time);
+    let latest: BTreeMap<_, _> =
+        summaries.iter().filter_map(|(_, history)| Some((&history.component, history.nodes.as_deref()?))).collect();
+    hostlist::expand(&latest.into_values().collect::<Vec<_>>().join(",")).unwrap_or_default()
+}
+
+/// The hosts that gave no report, each with the reason.
+pub fn silent(
+    evidence: &Evidence,
+    hosts: &[String],
+    answered: &HashSet<&str>,
+    usual: &NoAnswer,
+) -> Vec<(String, NoAnswer)> {
+    let no_answer = |host| evidence.no_answers.get(host).unwrap_or(usual).clone();
+    hosts.iter().filter(|host| !answered.contains(host.as_str())).map(|host| (host.clone(), no_answer(host))).collect()
+}
+
+/// One line for the silent hosts that are no suspects, since it was the asking that failed.
+pub fn refusals(silent: &[(String, NoAnswer)]) -> Option<String> {
+    let refused: Vec<_> = silent.iter().filter(|(_, no_answer)| !no_answer.blames_node).collect();
+    let (host, no_answer) = refused.first()?;
+    let others = match refused.len() as u64 - 1 {
+        0 => String::new(),
+        others => format!(" (and {})", text::count(others, "other node")),
+    };
+    Some(format!("{host}{others} {}", no_answer.reason))
+}
+
+/// The liveliest state of any node. A job is suspended only if it is so everywhere.
+fn state(parts: &[Part]) -> JobState {
+    let states = || parts.iter().filter(|part| !part.is_empty()).map(Part::state);
+    match states().min() {
+        Some(JobState::Suspended) if states().any(|state| state == JobState::Unknown) => JobState::Unknown,
+        state => state.unwrap_or_default(),
+    }
+}
+
+fn blind_spots(parts: &[Part]) -> Vec<String> {
+    let mut spots: BTreeMap<String, (u64, &str)> = BTreeMap::new();
+    for part in parts.iter().filter(|part| part.incomplete) {
+        spots.entry(part.blind_spot()).or_insert((0, part.host())).0 += 1;
+    }
+    let line = |(what, (nodes, host))| {
+        format!("{what} on {}, such as {host}: see `qpwatch doctor` there", text::count(nodes, "node"))
+    };
+    spots.into_iter().map(line).collect()
+}

@@ -1,0 +1,154 @@
+//! The part of a job that one node saw.
+
+use std::collections::HashMap;
+
+use jiff::Timestamp;
+
+use super::node_report::NodeReport;
+use super::select::Selection;
+use super::settings::Settings;
+use super::summary::{Stall, before};
+use model::report::{
+    Activity, EventKind, Finding, Job, JobState, Port, Process, QpState, Status, Visibility, Workload,
+};
+
+pub struct Part<'a> {
+    pub report: &'a NodeReport,
+    pub job: Option<&'a Job>,
+    pub ranks: Vec<&'a Process>,
+    pub stalls: Vec<Stall>,
+    /// The node has warned that the job only waits.
+    pub quiet: bool,
+    /// What else it warns of, where that can only be this job's.
+    pub warning: Option<&'a str>,
+    /// Something of the job could not be seen or decided here.
+    pub incomplete: bool,
+    /// And the node does not accept that.
+    pub blind: bool,
+}
+
+impl<'a> Part<'a> {
+    pub fn new(report: &'a NodeReport, selection: &Selection, settings: &Settings) -> Self {
+        let history = report.summary.as_ref().filter(|history| selection.covers(&history.owner));
+        let ours = |workload: &Workload| history.is_some() || selection.covers(workload);
+        let job = report.jobs.iter().filter(|job| ours(&job.owner)).min_by_key(|job| job.state);
+        let ranks: Vec<_> = report.living().filter(|rank| ours(&rank.owner)).collect();
+        let mut stalls = history.map_or(Vec::new(), |history| history.stalls.clone());
+
+        let mut undecided = false;
+        let by_pid: HashMap<_, _> = ranks.iter().filter(|_| !report.qps.is_empty()).map(|it| (it.pid, it)).collect();
+        for (qp, rank) in report.qps.iter().filter_map(|qp| Some((qp, by_pid.get(&qp.pid)?))) {
+            let stalled_s = qp.stalled_s.unwrap_or(0.0);
+            undecided |= qp.state == QpState::Unknown;
+            let kind = match qp.state {
+                QpState::Stuck => EventKind::Stuck,
+                QpState::Suspect if qp.unconfirmed => EventKind::Unconfirmed,
+                _ => continue,
+            };
+            stalls.push(Stall {
+                kind,
+                pid: Some(qp.pid),
+                rank: rank.rank,
+                qp_num: qp.qp_num,
+                device: qp.device.clone(),
+                path: None,
+                since: before(report.time, stalled_s),
+                stalled_s,
+                cause: qp.cause,
+                activity: rank.activity,
+                outcome: None,
+            });
+        }
+
+        let quiet = job.is_some_and(|job| job.state == JobState::Waiting && job.quiet);
+        let unseen = |rank: &&Process| {
+            matches!(rank.visibility, Visibility::Unresponsive | Visibility::Denied | Visibility::NoVfs)
+                && !settings.accept.contains(&rank.visibility)
+        };
+        // A report of the whole node may be incomplete for another job's sake.
+        let alone = report.workloads().all(ours) && !ranks.is_empty();
+        let gap = history.is_some_and(|history| history.gap.is_some());
+        let blind = (ranks.iter().any(unseen) && report.status != Some(Status::Ok))
+            || (alone && report.status == Some(Status::Unknown))
+            || (ranks.is_empty() && unsearched(report).is_some())
+            || report.is_partial
+            || gap;
+        let incomplete = blind
+            || undecided
+            || ranks.iter().any(|rank| rank.visibility != Visibility::Observed)
+            || (alone && report.complete == Some(false));
+        let unexplained =
+            alone && !quiet && stalls.is_empty() && report.ports.iter().all(|port| port.faults.is_empty());
+        let warning = report.findings.iter().find(|finding| unexplained && finding.status >= Status::Warning);
+        let warning = warning.map(|finding| finding.text.as_str());
+        Self { report, job, ranks, stalls, quiet, warning, incomplete, blind }
+    }
+
+    pub fn host(&self) -> &'a str {
+        &self.report.host
+    }
+
+    /// Whether the node saw nothing of the job.
+    pub fn is_empty(&self) -> bool {
+        self.ranks.is_empty() && self.stalls.is_empty() && self.job.is_none()
+    }
+
+    /// What could not be seen here, where the node is `incomplete`.
+    pub fn blind_spot(&self) -> String {
+        let report = self.report;
+        let hidden = self.ranks.iter().filter(|rank| rank.visibility != Visibility::Observed);
+        if let Some(gap) = report.summary.as_ref().and_then(|history| history.gap.as_ref()) {
+            gap.clone()
+        } else if report.is_partial {
+            "the report has values that only a newer qpwatch knows".into()
+        } else if let Some(rank) = hidden.max_by_key(|rank| rank.visibility) {
+            let reason = rank.reason.as_ref().map_or(String::new(), |reason| format!(" ({reason})"));
+            format!("a process is {}{reason}", rank.visibility)
+        } else {
+            unsearched(report).map_or("something could not be read or decided".into(), |finding| finding.text.clone())
+        }
+    }
+
+    pub fn state(&self) -> JobState {
+        self.job.map_or(JobState::Unknown, |job| job.state)
+    }
+
+    pub fn quiet_s(&self) -> f64 {
+        self.job.and_then(|job| job.quiet_s).unwrap_or(0.0)
+    }
+
+    /// When the job's traffic here ended.
+    pub fn silent_since(&self) -> Timestamp {
+        let seen = self.report.summary.as_ref().and_then(|history| history.last_seen).unwrap_or(self.report.time);
+        before(seen, self.job.and_then(|job| job.silent_s).unwrap_or(self.quiet_s()))
+    }
+
+    /// Whether it is shown that no rank here has worked for `seconds`, or works now where that is all there is to go by.
+    pub fn at_rest(&self, seconds: f64) -> bool {
+        use Activity::*;
+        let any =
+            |wanted: &[Activity]| self.ranks.iter().any(|rank| rank.activity.is_some_and(|it| wanted.contains(&it)));
+        let waits = |rank: &&Process| matches!(rank.activity, Some(Polling | Sleeping | Blocked | Stopped));
+        match self.state() {
+            _ if self.quiet => true,
+            _ if any(&[Computing, Io, Gpu]) => false,
+            JobState::Communicating | JobState::Working => false,
+            JobState::Waiting => self.quiet_s() >= seconds,
+            JobState::Suspended => true,
+            JobState::Unknown => self.ranks.iter().all(waits),
+        }
+    }
+
+    /// The node's ports, less those that the job is known not to use.
+    pub fn ports(&self) -> impl Iterator<Item = &'a Port> {
+        let used = |port: &&Port| self.ranks.is_empty() || self.ranks.iter().any(|rank| port.may_be_used_by(rank));
+        self.report.ports.iter().filter(move |port| used(port) || (port.required && !port.faults.is_empty()))
+    }
+}
+
+/// Why a node that shows no process at all may have some.
+pub fn unsearched(report: &NodeReport) -> Option<&Finding> {
+    // A report that was asked for one job also calls that job's absence unknown, which is no doubt about the search.
+    let is_doubt = |finding: &&Finding| finding.status == Status::Unknown && !finding.text.starts_with("job ");
+    report.findings.iter().find(is_doubt).filter(|_| report.processes.is_empty())
+}

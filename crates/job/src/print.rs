@@ -1,0 +1,128 @@
+//! A job's verdict as people read it: one screen, however many nodes it has.
+
+use std::fmt::Write;
+
+use super::groups;
+use super::verdict::{HostStall, Task, Verdict};
+use model::report::text::{self, count, or_dash};
+use model::report::{JobState, Status};
+use model::units::Span;
+
+/// Rows in each list.
+const ROWS: usize = 5;
+
+/// The job and what is the matter with it, such as "job 7 hangs since ...".
+pub fn finding(verdict: &Verdict) -> String {
+    let tense = |now: &'static str, then: &'static str| if verdict.ended { then } else { now };
+    let stuck = count(verdict.stuck, "stuck QP");
+    let finding = match verdict.state {
+        _ if verdict.hung && verdict.stuck > 0 => format!("{}, with {stuck}", tense("hangs", "hung")),
+        _ if verdict.hung => tense("hangs", "hung").into(),
+        _ if verdict.stuck > 0 => format!("{} {stuck}", tense("has", "had")),
+        _ if verdict.since.is_some() => format!("{} held up, but is not shown to hang", tense("is", "was")),
+        _ if verdict.status >= Status::Warning => format!("{} a port with a fault", tense("has", "had")),
+        _ if let Some(reason) = &verdict.reason => reason.clone(),
+        _ if verdict.nodes == 0 => "could not be examined".into(),
+        _ if verdict.ranks == 0 => "has no RDMA process that could be seen".into(),
+        _ if verdict.ended => "showed no lasting stall".into(),
+        JobState::Unknown => "shows no stall".into(),
+        state => format!("is {state}"),
+    };
+    let since = verdict.since.map_or(String::new(), |since| format!(" since {since:.0}"));
+    let name = verdict.name.as_ref().map_or("the job".into(), |job| format!("job {job}"));
+    format!("{name} {finding}{since}")
+}
+
+fn headline(verdict: &Verdict) -> String {
+    let finding = match verdict.tasks.first() {
+        None => finding(verdict),
+        Some(worst) if worst.status != Status::Ok => worst.text.clone(),
+        Some(_) => format!("no task of job {} has a lasting stall", or_dash(verdict.name.as_ref())),
+    };
+    let unseen = match verdict.silent.len() as u64 {
+        _ if verdict.complete || verdict.reason.is_some() => String::new(),
+        0 => "; not all of it could be seen".into(),
+        silent => format!("; nothing came from {}", count(silent, "node")),
+    };
+    format!("{}: {finding}{unseen}", verdict.status.to_string().to_uppercase())
+}
+
+/// "40 tasks: 2 critical (7_3, 7_9), 38 ok".
+fn tasks(tasks: &[Task]) -> String {
+    let alike = |tasks: &[Task]| {
+        let status = tasks[0].status;
+        if status == Status::Ok {
+            return format!("{} {status}", tasks.len());
+        }
+        let names = tasks.iter().take(ROWS).map(|task| or_dash(task.job_alias.as_ref().or(task.job.as_ref())));
+        let names: Vec<_> = names.chain((tasks.len() > ROWS).then(|| "...".into())).collect();
+        format!("{} {status} ({})", tasks.len(), names.join(", "))
+    };
+    let by_status: Vec<_> = tasks.chunk_by(|one, other| one.status == other.status).map(alike).collect();
+    format!("{}: {}", count(tasks.len() as u64, "task"), by_status.join(", "))
+}
+
+/// In the verdict on an array, ranks of different tasks have the same numbers.
+fn place(host: &str, task: Option<&String>) -> String {
+    task.map_or(host.into(), |task| format!("{host} ({task})"))
+}
+
+pub fn verdict(verdict: &Verdict) -> String {
+    let mut out = format!("{}\n", text::plain(&headline(verdict)));
+    if !verdict.tasks.is_empty() {
+        let _ = writeln!(out, "{}", text::plain(&tasks(&verdict.tasks)));
+    }
+    if verdict.nodes > 0 && verdict.reason.is_none() {
+        let watched = verdict.watched.map(|share| format!(", watched for at least {:.0}% of its time", share * 100.0));
+        let when = if verdict.ended { "; at the end " } else { ": " };
+        let doing = (!verdict.groups.is_empty()).then(|| format!("{when}{}", groups::describe(&verdict.groups)));
+        let (ranks, nodes) = (count(verdict.ranks, "rank"), count(verdict.nodes, "node"));
+        let line = format!("{ranks} on {nodes}{}{}", watched.unwrap_or_default(), doing.unwrap_or_default());
+        let _ = writeln!(out, "{}", text::plain(&line));
+    }
+    let suspects = verdict.suspects.iter();
+    let suspects = suspects
+        .map(|it| vec![place(&it.host, it.task.as_ref()), or_dash(it.rank), or_dash(it.pid), it.reason.clone()]);
+    list(&mut out, &["SUSPECT", "RANK", "PID", "WHY"], suspects, 0);
+    if verdict.suspects.is_empty() && verdict.since.is_some() {
+        out += "\nNo node or rank stands out. A stalled QP is often the victim: try `qpwatch fabric errors`.\n";
+    }
+    let header = ["HOST", "RANK", "QP", "DEVICE", "STALL", "SINCE", "FOR", "CAUSE", "END"];
+    list(&mut out, &header, verdict.stalls.iter().map(stall_row), verdict.stalls_omitted);
+    if !verdict.notes.is_empty() {
+        out.push('\n');
+    }
+    for note in verdict.notes.iter().take(3) {
+        let _ = writeln!(out, "{}", text::plain(note));
+    }
+    more(&mut out, verdict.notes.len().saturating_sub(3) as u64);
+    out
+}
+
+fn stall_row(HostStall { host, task, stall }: &HostStall) -> Vec<String> {
+    vec![
+        place(host, task.as_ref()),
+        or_dash(stall.rank),
+        or_dash(stall.qp_num),
+        or_dash(stall.device.as_ref()),
+        stall.kind.to_string(),
+        format!("{:.0}", stall.since),
+        Span::of(stall.stalled_s.round()).to_string(),
+        or_dash(stall.cause),
+        or_dash(stall.outcome),
+    ]
+}
+
+fn list(out: &mut String, header: &[&str], rows: impl ExactSizeIterator<Item = Vec<String>>, omitted: u64) {
+    let length = rows.len();
+    if length > 0 {
+        let _ = write!(out, "\n{}", text::table(header, rows.take(ROWS)));
+        more(out, omitted.saturating_add(length.saturating_sub(ROWS) as u64));
+    }
+}
+
+fn more(out: &mut String, number: u64) {
+    if number > 0 {
+        let _ = writeln!(out, "and {number} more (see --json)");
+    }
+}

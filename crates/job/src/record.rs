@@ -1,0 +1,57 @@
+//! What the batch scheduler knows of a job.
+
+use std::collections::HashSet;
+
+use model::report::Workload;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    Pending,
+    Running,
+    Suspended,
+    Ended,
+}
+
+/// The scheduler's record of a job.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Record {
+    /// The raw id, also when the job was asked for in array form.
+    pub id: String,
+    /// The array form of a Slurm task.
+    pub alias: Option<String>,
+    /// A name or a uid.
+    pub user: String,
+    pub gid: Option<u32>,
+    pub stage: Stage,
+    /// How often it has been requeued.
+    pub run: u32,
+    /// One for each component of a heterogeneous job, and otherwise one.
+    pub allocations: Vec<Allocation>,
+}
+
+/// Nodes that the scheduler holds under one raw id.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Allocation {
+    pub id: String,
+    /// Which component of a heterogeneous job it is, from 0.
+    pub offset: Option<u32>,
+    pub hosts: Vec<String>,
+}
+
+impl Record {
+    pub fn workload(&self, uid: u32) -> Workload {
+        Workload { uid, job: Some(self.id.clone()), job_alias: self.alias.clone(), ..Workload::default() }
+    }
+
+    /// All the job's hosts in order, each once.
+    pub fn hosts(&self) -> Vec<String> {
+        let mut seen = HashSet::new();
+        let hosts = self.allocations.iter().flat_map(|allocation| &allocation.hosts);
+        hosts.filter(|host| seen.insert(*host)).cloned().collect()
+    }
+
+    /// Whether it has processes, stopped or not.
+    pub fn is_live(&self) -> bool {
+        matches!(self.stage, Stage::Running | Stage::Suspended)
+    }
+}

@@ -1,0 +1,348 @@
+//! What one node remembers of one job. It reads like a report, with the job's history added.
+
+pub(super) mod stored;
+
+use std::fmt::Write;
+use std::time::Duration;
+
+use jiff::{SignedDuration, Timestamp};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::groups;
+use model::report::{
+    Activity, Cause, Event, EventKind, Job, JobState, Port, Process, SCHEMA, Visibility, Workload, text,
+};
+use model::units::{Pid, QpNum, Span};
+
+/// The version of the stored format.
+pub const VERSION: u32 = 1;
+const MOST_STALLS: usize = 200;
+const MOST_PROCESSES: usize = 1024;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(from = "stored::Summary", into = "stored::Summary")]
+pub struct Summary {
+    pub schema: u32,
+    pub host: String,
+    /// When it was last brought up to date.
+    pub time: Timestamp,
+    pub summary: History,
+    /// The job's state when its ranks were last seen together.
+    pub jobs: Vec<Job>,
+    /// Its processes at that moment.
+    pub processes: Vec<Process>,
+    /// The node's ports at the end, with what grew since the prolog.
+    pub ports: Vec<Port>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(from = "stored::History")]
+pub struct History {
+    pub version: u32,
+    pub owner: Workload,
+    /// How many summaries of the job this node had left before.
+    pub run: u32,
+    /// For a heterogeneous job: the raw id of the component whose epilog left the summary.
+    pub component: Option<String>,
+    /// All the nodes of the job, or of that component, as the scheduler lists them.
+    pub nodes: Option<String>,
+    pub started: Timestamp,
+    /// Set by the epilog.
+    pub ended: Option<Timestamp>,
+    /// When `jobs` and `processes` were taken.
+    pub last_seen: Option<Timestamp>,
+    /// For how long at least one of its processes was observed.
+    pub watched_s: f64,
+    pub stalls: Vec<Stall>,
+    /// Stalls beyond the limit, which are only counted.
+    pub stalls_omitted: u64,
+    /// Why part of the job may be missing from this summary.
+    pub gap: Option<String>,
+}
+
+/// A QP that stalled, a process that did not answer, or a silence of the whole job.
+#[derive(Clone, Debug, Serialize, JsonSchema)]
+pub struct Stall {
+    /// The event that reported it.
+    pub kind: EventKind,
+    pub pid: Option<Pid>,
+    pub rank: Option<u32>,
+    pub qp_num: Option<QpNum>,
+    pub device: Option<String>,
+    pub path: Option<String>,
+    #[schemars(with = "String")]
+    pub since: Timestamp,
+    pub stalled_s: f64,
+    pub cause: Option<Cause>,
+    pub activity: Option<Activity>,
+    /// The event that ended it; null while it lasts, or if its end was not seen.
+    pub outcome: Option<EventKind>,
+}
+
+/// The daemon's answer to `{"op": "summary"}`.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Remembered {
+    pub summaries: Vec<Summary>,
+}
+
+impl History {
+    /// The share of the job's time for which the node watched it, to two decimals.
+    /// `now` stands in for an end that no epilog has set.
+    pub fn watched_share(&self, now: Timestamp) -> f64 {
+        let length_s = self.ended.unwrap_or(now).duration_since(self.started).as_secs_f64();
+        let share = (self.watched_s / length_s.max(0.1)).clamp(0.0, 1.0);
+        (share * 100.0).round() / 100.0
+    }
+}
+
+impl Stall {
+    pub fn recovered(&self) -> bool {
+        matches!(self.outcome, Some(EventKind::Recovered | EventKind::Responsive | EventKind::Resumed))
+    }
+
+    fn last_until(&mut self, time: Timestamp) {
+        self.stalled_s = self.stalled_s.max(tenths(time.duration_since(self.since).as_secs_f64()));
+    }
+}
+
+/// Whether it has QPs, and each is shown to be idle or to move.
+fn is_healthy(rank: &Process) -> bool {
+    let healthy = rank.counts.idle + rank.counts.active;
+    rank.visibility == Visibility::Observed && healthy > 0 && healthy == rank.counts.total()
+}
+
+/// The counters of a port that grew, if any did.
+pub fn port_growth(port: &Port) -> Option<String> {
+    let grown = port.growth.iter().filter(|(_, growth)| **growth > 0);
+    let grown: Vec<_> = grown.map(|(counter, growth)| format!("{counter} +{growth}")).collect();
+    (!grown.is_empty()).then(|| format!("port {}:{} {}", port.device, port.port, grown.join(", ")))
+}
+
+fn tenths(seconds: f64) -> f64 {
+    (seconds * 10.0).round() / 10.0
+}
+
+/// `seconds` before `time`; `time` itself for a figure that makes no sense.
+pub fn before(time: Timestamp, seconds: f64) -> Timestamp {
+    SignedDuration::try_from_secs_f64(seconds.max(0.0)).and_then(|span| time.checked_sub(span)).unwrap_or(time)
+}
+
+impl Summary {
+    pub fn new(owner: Workload, host: &str, now: Timestamp) -> Self {
+        let summary = History { version: VERSION, owner, started: now, ..History::default() };
+        Self { schema: SCHEMA, host: host.into(), time: now, summary, jobs: vec![], processes: vec![], ports: vec![] }
+    }
+
+    /// Takes an event of this job.
+    pub fn note(&mut self, event: &Event) {
+        use EventKind::*;
+        let (begins, ends): (bool, &[EventKind]) = match event.event {
+            Stuck | Unconfirmed | Unpolled | QpError | Unresponsive | Quiet => (true, &[]),
+            Lost => (true, &[Stuck, Unconfirmed, Unpolled]),
+            Recovered | Gone => (false, &[Stuck, Unconfirmed, Unpolled]),
+            Responsive => (false, &[Unresponsive]),
+            Resumed => (false, &[Quiet]),
+            _ => return,
+        };
+        self.time = event.time;
+        if event.event == Resumed {
+            self.end_qp_errors(event.time);
+        }
+        let history = &mut self.summary;
+        let lasted = event.stalled_s.or(event.quiet_s).unwrap_or(0.0);
+        // By path and not by id, so that a stall that outlives the daemon stays one stall.
+        let open = history.stalls.iter_mut().find(|stall| {
+            let related = stall.kind == event.event || ends.contains(&stall.kind) || event.path.is_some();
+            related
+                && stall.outcome.is_none()
+                && (stall.pid, stall.qp_num, &stall.path) == (event.pid, event.qp_num, &event.path)
+        });
+        let outcome = (!ends.is_empty()).then_some(event.event);
+        if let Some(stall) = open {
+            stall.last_until(event.time);
+            stall.outcome = outcome;
+            stall.cause = event.cause.filter(|cause| *cause != Cause::Unknown).or(stall.cause);
+            if event.event == Stuck {
+                stall.kind = Stuck;
+            }
+        } else if begins {
+            if history.stalls.len() >= MOST_STALLS {
+                history.stalls_omitted += 1;
+                // What a job died of matters more than what it got over, and a certain stall more than a doubt.
+                let lesser = |stall: &Stall| stall.recovered() || (event.event == Stuck && stall.kind != Stuck);
+                let Some(place) = history.stalls.iter().position(lesser) else { return };
+                history.stalls.remove(place);
+            }
+            history.stalls.push(Stall {
+                kind: event.event,
+                pid: event.pid,
+                rank: event.rank,
+                qp_num: event.qp_num,
+                device: event.device.clone(),
+                path: event.path.clone(),
+                since: before(event.time, lasted),
+                stalled_s: lasted,
+                cause: event.cause,
+                activity: event.activity,
+                outcome,
+            });
+        }
+        self.drop_pauses();
+    }
+
+    /// No event ends a QP's error. A job that goes on without the QP no longer waits for it.
+    fn end_qp_errors(&mut self, time: Timestamp) {
+        let lasting = self.summary.stalls.iter_mut().filter(|stall| stall.outcome.is_none());
+        for stall in lasting.filter(|stall| stall.kind == EventKind::QpError && stall.since < time) {
+            stall.outcome = Some(EventKind::Resumed);
+        }
+    }
+
+    /// A process that was stopped and then continued, as by a debugger, has not stalled.
+    fn drop_pauses(&mut self) {
+        let is_pause =
+            |stall: &Stall| stall.kind == EventKind::Unresponsive && stall.activity == Some(Activity::Stopped);
+        self.summary.stalls.retain(|stall| !(is_pause(stall) && stall.recovered()));
+    }
+
+    /// Takes a look at the job, which stands for the `covered` time since the previous one.
+    /// While the job is `thinning`, the picture of its ranks from before they began to exit is kept.
+    pub fn observe(
+        &mut self,
+        now: Timestamp,
+        covered: Duration,
+        job: Option<&Job>,
+        ranks: &[&Process],
+        thinning: bool,
+    ) {
+        self.time = now;
+        if ranks.iter().any(|rank| rank.visibility == Visibility::Observed) {
+            self.summary.watched_s = tenths(self.summary.watched_s + covered.as_secs_f64());
+        }
+        for stall in self.summary.stalls.iter_mut().filter(|stall| stall.outcome.is_none()) {
+            match stall.pid.map(|pid| ranks.iter().find(|rank| rank.pid == pid)) {
+                Some(None) => {}
+                // Its recovery had no event if the daemon was away.
+                Some(Some(rank)) if stall.path.is_some() && is_healthy(rank) => {
+                    stall.outcome = Some(EventKind::Recovered)
+                }
+                Some(Some(rank)) if stall.kind == EventKind::Unresponsive && is_healthy(rank) => {
+                    stall.outcome = Some(EventKind::Responsive)
+                }
+                // Its tree can fall silent before it is seen to be stopped.
+                Some(Some(rank))
+                    if stall.kind == EventKind::Unresponsive && rank.activity == Some(Activity::Stopped) =>
+                {
+                    stall.activity = rank.activity;
+                    stall.last_until(now);
+                }
+                _ => stall.last_until(now),
+            }
+        }
+        self.drop_pauses();
+        if job.is_some_and(|job| job.state == JobState::Communicating) {
+            self.end_qp_errors(now);
+        }
+        if !thinning {
+            self.summary.last_seen = Some(now);
+            self.jobs = job.into_iter().cloned().collect();
+            let kept = |rank: &&Process| Process { kernel_qps: Vec::new(), coverage: None, ..(*rank).clone() };
+            self.processes = ranks.iter().take(MOST_PROCESSES).map(kept).collect();
+        }
+    }
+
+    /// The summary in one line, for the journal.
+    pub fn line(&self) -> String {
+        let History { owner, stalls, .. } = &self.summary;
+        let length = self.summary.ended.unwrap_or(self.time).duration_since(self.summary.started).as_secs_f64();
+        let mut line = format!(
+            "job {} of uid {} on {}: watched for {} of {}; {}",
+            owner.name().unwrap_or_default(),
+            owner.uid,
+            self.host,
+            Span::of(self.summary.watched_s.min(length)),
+            Span::of(length),
+            text::count(stalls.len() as u64 + self.summary.stalls_omitted, "stall"),
+        );
+        let mut add = |part: String| _ = write!(line, "; {part}");
+        let (over, lasting): (Vec<_>, Vec<_>) = stalls.iter().partition(|stall| stall.recovered());
+        for stall in lasting.iter().chain(&over).take(3) {
+            let qp = stall.qp_num.map_or(String::new(), |number| format!(" QP {number}"));
+            let rank = stall.rank.map_or(String::new(), |rank| format!(" of rank {rank}"));
+            let cause = stall.cause.map_or(String::new(), |cause| format!(" (cause {cause})"));
+            add(format!("{}{qp}{rank} for {} from {:.0}{cause}", stall.kind, Span::of(stall.stalled_s), stall.since));
+        }
+        let groups = groups::count(self.processes.iter().map(|rank| (rank.activity, rank.library.as_deref())));
+        if !groups.is_empty() {
+            add(format!("at the end {}", groups::describe(&groups)));
+        }
+        self.ports.iter().filter_map(port_growth).for_each(&mut add);
+        self.summary.gap.iter().cloned().for_each(add);
+        line
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn event(kind: EventKind, second: i64, qp: u32) -> Event {
+        let time = Timestamp::from_second(second).unwrap();
+        let (pid, qp_num, path) = (Some(Pid(7)), Some(QpNum(qp)), Some(format!("/ep/{qp}")));
+        Event { pid, qp_num, path, rank: Some(3), stalled_s: Some(10.0), ..Event::new(kind, time, "n1", String::new()) }
+    }
+
+    fn after(events: impl IntoIterator<Item = Event>) -> Summary {
+        let owner = Workload { uid: 1001, job: Some("9912".into()), ..Workload::default() };
+        let mut summary = Summary::new(owner, "n1", Timestamp::UNIX_EPOCH);
+        events.into_iter().for_each(|event| summary.note(&event));
+        summary
+    }
+
+    #[test]
+    fn a_stall_that_is_confirmed_and_reported_again_stays_one_stall() {
+        use EventKind::*;
+        let summary = after([event(Unconfirmed, 20, 1), event(Stuck, 30, 1), event(Stuck, 50, 1), event(Gone, 70, 1)]);
+        assert_eq!(
+            summary.line(),
+            "job 9912 of uid 1001 on n1: watched for 0 s of 70 s; 1 stall; stuck QP 0x1 of rank 3 for 60 s from 1970-01-01T00:00:10Z"
+        );
+    }
+
+    #[test]
+    fn a_stall_whose_end_had_no_event_is_over_once_its_rank_is_shown_healthy() {
+        let mut summary = after([event(EventKind::Stuck, 20, 1)]);
+        let mut recovered = |counts| {
+            let rank = serde_json::json!({"pid": 7, "uid": 1001, "visibility": "observed"});
+            let rank = Process { counts, ..serde_json::from_value(rank).unwrap() };
+            summary.observe(Timestamp::from_second(60).unwrap(), Duration::ZERO, None, &[&rank], false);
+            summary.summary.stalls[0].recovered()
+        };
+        let counts = |idle, suspect| model::report::Counts { idle, suspect, ..Default::default() };
+        assert_eq!([counts(0, 0), counts(3, 1), counts(4, 0)].map(&mut recovered), [false, false, true]);
+    }
+
+    #[test]
+    fn a_qps_error_is_over_once_the_job_communicates_again() {
+        let error = Event { path: None, stalled_s: None, ..event(EventKind::QpError, 20, 1) };
+        let mut summary = after([error.clone()]);
+        let mut is_over = |state| {
+            let job = Job { state, ..Job::default() };
+            summary.observe(Timestamp::from_second(60).unwrap(), Duration::ZERO, Some(&job), &[], false);
+            summary.summary.stalls[0].recovered()
+        };
+        assert_eq!([JobState::Waiting, JobState::Communicating].map(&mut is_over), [false, true]);
+
+        let resumed = Event::new(EventKind::Resumed, Timestamp::from_second(30).unwrap(), "n1", String::new());
+        assert!(after([error, resumed]).summary.stalls[0].recovered());
+    }
+
+    #[test]
+    fn at_the_limit_the_stall_that_lasts_displaces_one_that_recovered() {
+        let passing = (0..500).flat_map(|qp| [event(EventKind::Stuck, 20, qp), event(EventKind::Recovered, 21, qp)]);
+        let History { stalls, stalls_omitted, .. } = after(passing.chain([event(EventKind::Stuck, 90, 999)])).summary;
+        assert_eq!((stalls.len(), stalls_omitted), (200, 301));
+        assert_eq!(stalls.iter().find(|stall| !stall.recovered()).unwrap().qp_num, Some(QpNum(999)));
+    }
+}

@@ -1,0 +1,82 @@
+//! The verdict on a job, as `qpwatch job --json` prints it.
+
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::groups::Group;
+use super::summary::Stall;
+use super::suspects::Suspect;
+use model::report::{JobState, Status};
+
+/// How many stalls a verdict lists. The rest are counted.
+pub const MOST_STALLS: usize = 1000;
+
+/// One job across all its nodes.
+#[derive(Debug, Default, Serialize, JsonSchema)]
+pub struct Verdict {
+    pub schema: u32,
+    /// The raw id, or the array's.
+    pub job: Option<String>,
+    /// For one task of an array: its id in array form.
+    pub job_alias: Option<String>,
+    /// What the user calls the job.
+    #[serde(skip)]
+    pub name: Option<String>,
+    pub uid: Option<u32>,
+    pub status: Status,
+    pub complete: bool,
+    /// Why nothing of the job could be seen, as the end of a sentence that begins with the job.
+    pub reason: Option<String>,
+    /// The job has been quiet, with no rank working on any node that answered.
+    pub hung: bool,
+    /// Every report is a summary, so the verdict is of the job as it was last seen.
+    pub ended: bool,
+    pub state: JobState,
+    /// When the earliest stall or silence that still lasts began.
+    #[schemars(with = "Option<String>")]
+    pub since: Option<Timestamp>,
+    /// How many nodes answered.
+    pub nodes: u64,
+    pub ranks: u64,
+    /// The hosts that did not answer.
+    pub silent: Vec<String>,
+    /// Likeliest first; empty when the evidence points nowhere.
+    pub suspects: Vec<Suspect>,
+    /// The ranks by what they do, largest group first.
+    pub groups: Vec<Group>,
+    /// How many QPs are stuck, or were at the end.
+    pub stuck: u64,
+    /// Up to 1,000: those that last before those that recovered, earliest first.
+    pub stalls: Vec<HostStall>,
+    pub stalls_omitted: u64,
+    /// The smallest share of the job's time for which a node watched it, from 0 to 1. Only summaries tell.
+    pub watched: Option<f64>,
+    /// What could not be seen, and which port counters grew.
+    pub notes: Vec<String>,
+    /// For an array: its tasks that have started, worst first.
+    pub tasks: Vec<Task>,
+}
+
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct HostStall {
+    pub host: String,
+    /// In the verdict on an array: whose stall it is.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub task: Option<String>,
+    #[serde(flatten)]
+    pub stall: Stall,
+}
+
+/// One task of an array.
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct Task {
+    pub job: Option<String>,
+    pub job_alias: Option<String>,
+    pub status: Status,
+    pub complete: bool,
+    pub hung: bool,
+    pub ended: bool,
+    /// The task and its verdict in words.
+    pub text: String,
+}

@@ -1,0 +1,252 @@
+//! The report and the events: what scripts parse and people read.
+
+pub mod event;
+pub mod explanation;
+pub mod json;
+pub mod legacy;
+pub mod port;
+pub mod print;
+pub mod text;
+mod words;
+pub mod workload;
+
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub use self::event::{Event, EventKind};
+pub use self::explanation::Explanation;
+pub use self::port::Port;
+pub use self::words::*;
+pub use self::workload::Workload;
+use crate::units::{Pid, QpNum};
+
+/// The version of every JSON object that qpwatch prints.
+pub const SCHEMA: u32 = 1;
+
+/// One node at one moment.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Report {
+    pub schema: u32,
+    pub host: String,
+    #[schemars(with = "String", extend("format" = "date-time"))]
+    pub time: Timestamp,
+    pub status: Status,
+    /// False when something could not be seen or decided.
+    pub complete: bool,
+    pub counts: Counts,
+    /// What set the status or left the report incomplete, worst first.
+    #[serde(default)]
+    pub findings: Vec<Finding>,
+    #[serde(default)]
+    pub jobs: Vec<Job>,
+    #[serde(default)]
+    pub processes: Vec<Process>,
+    #[serde(default)]
+    pub ports: Vec<Port>,
+    /// QPs that the kernel holds in the error state while their job waits.
+    #[serde(default)]
+    pub qps_in_error: u64,
+    /// Every QP that is not idle or active; all of them on request.
+    #[serde(default)]
+    pub qps: Vec<Qp>,
+}
+
+/// QPs by state.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Counts {
+    pub idle: u64,
+    pub active: u64,
+    pub suspect: u64,
+    pub stuck: u64,
+    pub unpolled: u64,
+    pub unknown: u64,
+}
+
+impl Counts {
+    pub fn of(&mut self, state: QpState) -> &mut u64 {
+        match state {
+            QpState::Idle => &mut self.idle,
+            QpState::Active => &mut self.active,
+            QpState::Suspect => &mut self.suspect,
+            QpState::Stuck => &mut self.stuck,
+            QpState::Unpolled => &mut self.unpolled,
+            QpState::Unknown => &mut self.unknown,
+        }
+    }
+
+    /// Each state with its count, worst first.
+    pub fn each(mut self) -> impl Iterator<Item = (QpState, u64)> {
+        <QpState as strum::IntoEnumIterator>::iter().map(move |state| (state, *self.of(state)))
+    }
+
+    pub fn total(self) -> u64 {
+        self.each().map(|(_, count)| count).sum()
+    }
+}
+
+impl std::ops::AddAssign for Counts {
+    fn add_assign(&mut self, other: Self) {
+        other.each().for_each(|(state, count)| *self.of(state) += count);
+    }
+}
+
+/// A fault or a blind spot, in words.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Finding {
+    /// What this finding alone makes the status.
+    pub status: Status,
+    /// Whether it makes the report incomplete.
+    pub blind: bool,
+    pub text: String,
+    pub remedy: Option<String>,
+}
+
+impl Finding {
+    /// An empty remedy is none.
+    pub fn new(status: Status, blind: bool, text: String, remedy: &str) -> Self {
+        Self { status, blind, text, remedy: (!remedy.is_empty()).then(|| remedy.to_owned()) }
+    }
+
+    pub fn blind_spot(text: String, remedy: &str) -> Self {
+        Self::new(Status::Unknown, true, text, remedy)
+    }
+
+    /// Joins a list that has the worst first.
+    pub fn join(self, findings: &mut Vec<Self>) {
+        findings.insert(findings.partition_point(|other| other.status >= self.status), self);
+    }
+}
+
+/// The part of one job that runs on this node.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Job {
+    #[serde(flatten)]
+    pub owner: Workload,
+    pub state: JobState,
+    /// Seconds without traffic or work; 0 while it has either.
+    pub quiet_s: Option<f64>,
+    /// Whether the silence has lasted long enough to warn of. In a `check --job`: the whole interval.
+    #[serde(default)]
+    pub quiet: bool,
+    /// Seconds since its last traffic, whether or not ranks have worked since. Null if none was seen.
+    pub silent_s: Option<f64>,
+    /// Why the state is unknown.
+    pub reason: Option<String>,
+}
+
+/// A process that uses UCX or an RDMA device.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Process {
+    pub pid: Pid,
+    #[serde(flatten)]
+    pub owner: Workload,
+    pub command: Option<String>,
+    pub rank: Option<u32>,
+    pub visibility: Visibility,
+    /// Why it is not observed.
+    pub reason: Option<String>,
+    pub activity: Option<Activity>,
+    /// The library that it was in when its activity was taken, such as `libucp`.
+    pub library: Option<String>,
+    #[serde(default)]
+    pub counts: Counts,
+    /// Its QPs' completions seen so far, in no exact unit: only growth means something.
+    #[serde(default)]
+    pub progress: u64,
+    pub coverage: Option<Coverage>,
+    /// The RDMA devices that it uses.
+    #[serde(default)]
+    pub devices: Vec<String>,
+    /// The only ports that it may use, from `UCX_NET_DEVICES`; empty if it may use any.
+    #[serde(default)]
+    pub ports: Vec<String>,
+    /// QPs that the kernel shows for it and UCX does not.
+    #[serde(default)]
+    pub kernel_qps: Vec<KernelQp>,
+}
+
+/// How a process is read, and how fresh the reading is.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Coverage {
+    pub source: TreeAccess,
+    pub method: Method,
+    /// Why its memory is not read.
+    pub reason: Option<String>,
+    /// The age of the oldest look at any of its QPs.
+    pub oldest_look_s: Option<f64>,
+    /// QPs that were found and not yet read. They count as unknown.
+    pub unexamined: u64,
+    /// QPs that it may have and that UCX does not list, in words.
+    #[serde(default)]
+    pub unlisted: Vec<String>,
+}
+
+/// One send queue.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Qp {
+    /// Opaque; the same in reports and events for as long as the daemon runs.
+    pub id: String,
+    pub pid: Pid,
+    pub qp_num: Option<QpNum>,
+    pub device: Option<String>,
+    pub transport: Option<Transport>,
+    pub path: String,
+    pub state: QpState,
+    /// Producer index: the last send that was posted.
+    pub pi: Option<u16>,
+    /// Consumer index: the last send that completed.
+    pub ci: Option<u16>,
+    /// The consumer index when the QP was first read.
+    pub initial_ci: Option<u16>,
+    /// What is posted and not retired: blocks on mlx5, sends on verbs, packets on UD.
+    pub outstanding: Option<u16>,
+    pub stalled_s: Option<f64>,
+    /// A suspect that has waited for long enough to warn of, on evidence too weak to call it stuck.
+    #[serde(default)]
+    pub unconfirmed: bool,
+    pub cause: Option<Cause>,
+    /// Why the state is unknown, or why a stall is unconfirmed.
+    pub reason: Option<String>,
+    /// The other end, where the kernel knows it.
+    pub peer_qp_num: Option<QpNum>,
+}
+
+/// A QP as the kernel shows it over RDMA netlink.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct KernelQp {
+    pub device: String,
+    pub port: Option<u32>,
+    pub qp_num: QpNum,
+    pub peer_qp_num: Option<QpNum>,
+    /// `RC`, `UD` and so on.
+    pub kind: String,
+    /// `RESET`, `INIT`, `RTR`, `RTS`, `SQD`, `SQE` or `ERR`.
+    pub state: String,
+    pub sq_psn: Option<u32>,
+    pub rq_psn: Option<u32>,
+}
+
+/// Which part of the node a report or a stream of events covers.
+#[derive(Clone, Debug, Default)]
+pub struct Scope {
+    /// Only this user's processes.
+    pub uid: Option<u32>,
+    /// Only this job's.
+    pub job: Option<String>,
+}
+
+impl Scope {
+    pub fn covers(&self, owner: &Workload) -> bool {
+        self.uid.is_none_or(|uid| uid == owner.uid) && self.job.as_deref().is_none_or(|job| owner.is_called(job))
+    }
+}
+
+impl Report {
+    /// Adds a finding in its place, and lets it bear on the status.
+    pub fn add(&mut self, finding: Finding) {
+        self.status = self.status.max(finding.status);
+        self.complete &= !finding.blind;
+        finding.join(&mut self.findings);
+    }
+}

@@ -1,0 +1,72 @@
+//! The fixed vocabularies of reports and events.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// An enum whose values are spelled the same in JSON, in the journal and for people.
+macro_rules! words {
+    ($(#[$meta:meta])* $name:ident, $case:tt { $($body:tt)* }) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema, strum::Display, strum::EnumIter, strum::IntoStaticStr)]
+        #[serde(rename_all = $case)]
+        #[strum(serialize_all = $case)]
+        $(#[$meta])*
+        pub enum $name { $($body)* }
+    };
+}
+pub(crate) use words;
+
+words! {
+    /// Ordered so that the greatest wins: a blind spot never hides a fault.
+    #[derive(Default)]
+    Status, "kebab-case" { #[default] Ok, Unknown, Warning, Critical }
+}
+
+impl Status {
+    /// The monitoring-plugin convention.
+    pub fn exit_code(self) -> std::process::ExitCode {
+        match self {
+            Self::Ok => 0,
+            Self::Warning => 1,
+            Self::Critical => 2,
+            Self::Unknown => 3,
+        }
+        .into()
+    }
+}
+
+words! {
+    /// Worst first.
+    QpState, "kebab-case" { Stuck, Suspect, Unknown, Unpolled, Active, Idle }
+}
+
+words! {
+    Visibility, "kebab-case" { Observed, Stale, Unresponsive, Denied, NoVfs, NoUcx, OptedOut }
+}
+
+words! {
+    Activity, "kebab-case" { Polling, Computing, Gpu, Io, Blocked, Sleeping, Stopped, Unknown }
+}
+
+words! {
+    Transport, "snake_case" { RcMlx5, DcMlx5, RcVerbs, Ud }
+}
+
+words! {
+    Cause, "kebab-case" { LinkDown, LinkErrors, Retransmitting, ReceiverNotReady, QpError, NotPolling, Unknown }
+}
+
+words! {
+    #[derive(Default)]
+    JobState, "kebab-case" { Communicating, Working, Waiting, Suspended, #[default] Unknown }
+}
+
+words! {
+    /// How a process's tree is reached.
+    #[schemars(rename = "Source")]
+    TreeAccess, "kebab-case" { Mount, Directory, Bridge }
+}
+
+words! {
+    /// Whether counters are read from the process's memory or from its files.
+    Method, "kebab-case" { Direct, Vfs }
+}
