@@ -47,6 +47,9 @@ pub struct LookArgs {
     /// Read ports below DIR in place of /sys
     #[arg(long, value_name = "DIR")]
     sysfs: Option<PathBuf>,
+    /// Nothing that is printed depends on stacks.
+    #[arg(skip)]
+    only_qps: bool,
 }
 
 impl LookArgs {
@@ -57,6 +60,7 @@ impl LookArgs {
         if !self.paths.is_empty() {
             config.watch.paths.clone_from(&self.paths);
         }
+        config.watch.stacks &= !self.only_qps;
         config.daemon.sysfs = self.sysfs.clone().or(config.daemon.sysfs);
         // Drawn only where standard error is a terminal.
         let bar = ProgressBar::new(self.interval.0.as_millis() as u64)
@@ -79,6 +83,7 @@ pub fn run(Args { look, legacy }: Args) -> anyhow::Result<ExitCode> {
     if !legacy {
         return super::print_report(&look.look(look.all, |_| Ok(()))?, look.json, look.all);
     }
+    let look = LookArgs { only_qps: true, ..look };
     let report = match look.look(look.all, |_| Ok(())) {
         Ok(report) => report,
         Err(error) => {

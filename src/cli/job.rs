@@ -15,7 +15,7 @@ use sys::words::JobId;
 /// One verdict for a job, running or ended, from all its nodes
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
-  qpwatch job 9912                          does it hang, and which node or rank is to blame?
+  qpwatch job 9912                          does it hang, where, and which node or rank is to blame?
   qpwatch job --hosts 'n[01-16]'            a job that no scheduler knows, over ssh
   qpwatch job 9912 --from reports/*.json    merge what `dump --json` printed on each node")]
 pub struct Args {
@@ -45,6 +45,9 @@ pub struct Args {
     /// The configuration file, here and on the nodes
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// Print all ranks' stacks, merged into one tree
+    #[arg(long, conflicts_with = "json")]
+    stacks: bool,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -93,7 +96,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     if args.json {
         super::print_json(&verdict)?;
     } else {
-        super::print(&print::verdict(&verdict))?;
+        super::print(&print::verdict(&verdict, args.stacks))?;
     }
     Ok(verdict.status.exit_code())
 }

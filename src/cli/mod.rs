@@ -57,6 +57,13 @@ enum Command {
         uid: Option<u32>,
         gid: Option<u32>,
     },
+    /// Started by qpwatch itself, to read one user's programs
+    #[command(hide = true)]
+    Unwinder {
+        uid: u32,
+        gid: u32,
+        groups: Vec<u32>,
+    },
 }
 
 pub fn main() -> ExitCode {
@@ -86,6 +93,9 @@ pub fn main() -> ExitCode {
         Command::Generate(args) => generate::run(args),
         Command::Reader { uid, gid } => {
             crate::reader::serve(uid.zip(gid).map(|(uid, gid)| Ids { uid, gid })).map(|()| ExitCode::SUCCESS)
+        }
+        Command::Unwinder { uid, gid, groups } => {
+            crate::reader::serve_stacks(Ids { uid, gid }, &groups).map(|()| ExitCode::SUCCESS)
         }
     };
     outcome.unwrap_or_else(|error| {

@@ -23,6 +23,8 @@ pub struct WatchSettings {
     pub accept: Vec<Visibility>,
     /// Whether counters may be read from a process's memory.
     pub direct: bool,
+    /// Whether ranks' stacks are read, and their calls watched.
+    pub stacks: bool,
     /// The long-run ceiling, in percent of one core.
     pub cpu_budget: f64,
     /// Names or uids whose processes are never read.
@@ -72,6 +74,7 @@ impl Default for WatchSettings {
             unpolled_warn_after,
             accept,
             direct: true,
+            stacks: true,
             cpu_budget: schedule::DEFAULT_CPU_BUDGET,
             exclude_users: Vec::new(),
             exclude_commands: Vec::new(),

@@ -10,7 +10,7 @@ use model::report::{Port, Status};
 const MAX_PORTS: usize = 16;
 
 pub fn checks(facts: &Facts) -> Vec<Check> {
-    vec![perf(facts), ptrace(facts), ports(facts), kernel_log(facts), config(facts)]
+    vec![perf(facts), calls(facts), ptrace(facts), ports(facts), kernel_log(facts), config(facts)]
 }
 
 fn perf(facts: &Facts) -> Check {
@@ -34,6 +34,16 @@ fn perf(facts: &Facts) -> Check {
             Check::ok(NAME, format!("root can tell polling from computing, but a user's own check cannot: {setting}"))
         }
         None => Check::ok(NAME, "perf events can tell polling from computing"),
+    }
+}
+
+/// QPs are watched as well without this, so it leaves the status alone.
+fn calls(facts: &Facts) -> Check {
+    const NAME: &str = "calls";
+    match &facts.breakpoint_refusal {
+        None => Check::ok(NAME, "hardware breakpoints can tell whether a rank's call returns"),
+        Some(_) if facts.perf_refusal.is_some() => Check::ok(NAME, "without perf, calls are not watched either"),
+        Some(why) => Check::ok(NAME, format!("a hang with no RDMA traffic to go by is unknown, as {why}")),
     }
 }
 

@@ -51,6 +51,7 @@ pub struct Facts {
     /// Reason and remedy.
     pub perf_refusal: Option<(String, &'static str)>,
     pub perf_paranoia: u32,
+    pub breakpoint_refusal: Option<String>,
     pub ptrace_scope: u32,
     pub kernel_log_error: Option<String>,
     pub daemon_error: Option<String>,
@@ -62,7 +63,9 @@ pub struct Facts {
 impl Facts {
     pub async fn gather(config: &Config, socket: Option<PathBuf>) -> anyhow::Result<Self> {
         let daemon = tokio::task::spawn_blocking(move || daemon::find(socket));
-        let (mut check, blind_spots) = (Check::start(config, LOOK, None)?, Rc::new(Cell::new(Vec::new())));
+        let mut without_stacks = config.clone();
+        without_stacks.watch.stacks = false;
+        let (mut check, blind_spots) = (Check::start(&without_stacks, LOOK, None)?, Rc::new(Cell::new(Vec::new())));
         let searched = blind_spots.clone();
         check.tap(move |_, input| {
             if let Input::Evidence(Evidence::Searched(found)) = input {
@@ -87,6 +90,7 @@ impl Facts {
             programs,
             socket_pattern: std::env::var("UCX_VFS_SOCK_PATH").ok(),
             perf_refusal: activity::try_perf().err(),
+            breakpoint_refusal: node::calls::try_breakpoints().err(),
             perf_paranoia: kernel_setting("perf_event_paranoid"),
             ptrace_scope: kernel_setting("yama/ptrace_scope"),
             kernel_log_error: kernel_log::open().err().map(|error| error.to_string()),

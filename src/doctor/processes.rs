@@ -19,7 +19,9 @@ pub fn checks(facts: &Facts) -> Vec<Check> {
     };
     let mut checks = vec![Check::ok("processes", summary)];
     for visibility in <Visibility as strum::IntoEnumIterator>::iter() {
-        let processes: Vec<_> = with(visibility).collect();
+        // A rank on TCP or shared memory has no queues to miss.
+        let is_of_note = |process: &&Process| visibility == Visibility::Stale || process.hides_queues();
+        let processes: Vec<_> = with(visibility).filter(is_of_note).collect();
         let Some(first) = processes.first() else { continue };
         let (trouble, remedy) = match visibility {
             Visibility::Observed => continue,

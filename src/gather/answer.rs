@@ -9,12 +9,10 @@ use crate::config::Config;
 use crate::daemon::client;
 use crate::summary_store::Store;
 use job::summary::{Remembered, Summary};
+use model::report::Report;
 use model::report::workload::whole_array;
-use model::report::{JobState, Report};
 
 const DAEMONS_TIME: Duration = Duration::from_secs(5);
-/// A check finds its processes only after it has begun, so it sees no job wait for all of its interval.
-const NEARLY_ALL: f64 = 0.8;
 
 pub struct Question<'a> {
     pub config: &'a Config,
@@ -44,7 +42,7 @@ impl Question<'_> {
         }
         let report = match dumped {
             Some(report) => report,
-            None => self.check()?,
+            None => sys::block_on(crate::pipeline::check(self.config, self.interval, self.id))?,
         };
         Ok(serde_json::to_string(&report)?)
     }
@@ -63,14 +61,5 @@ impl Question<'_> {
         }
         let remembered = client::ask::<Remembered>(self.socket, &json!({"op": "summary", "job": id}), DAEMONS_TIME);
         remembered.map_or(Vec::new(), |remembered| remembered.summaries)
-    }
-
-    fn check(&self) -> anyhow::Result<Report> {
-        let mut report = sys::block_on(crate::pipeline::check(self.config, self.interval, self.id))?;
-        // A check raises quiet only for a job that it was given by name.
-        for job in report.jobs.iter_mut().filter(|job| self.id.is_none() && job.state == JobState::Waiting) {
-            job.quiet |= job.quiet_s.is_some_and(|quiet| quiet >= NEARLY_ALL * self.interval.as_secs_f64());
-        }
-        Ok(report)
     }
 }

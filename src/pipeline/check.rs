@@ -70,6 +70,6 @@ impl Check {
         let tick = Input::Evidence(Evidence::Tick);
         pipeline.tap.iter_mut().for_each(|tap| tap(now, &tick));
         watch.observe(now, &tick);
-        watch.detector().report(now, &scope, all)
+        watch.report(now, &scope, all)
     }
 }

@@ -175,6 +175,7 @@ fn search(config: &Config, rules: &Rules, keeps_port_record: bool) -> anyhow::Re
         exclude_users: config.watch.exclude_users.clone(),
         exclude_commands: config.watch.exclude_commands.clone(),
         job_variables: config.watch.job_variables.clone(),
+        stacks: config.watch.stacks,
         period: interval.clamp(Duration::from_millis(200), Duration::from_secs(1)),
         ports,
     })

@@ -1,9 +1,10 @@
-//! The privileged reader: searches the node, and reads all but the queues: activity, ports and the kernel's QPs.
+//! The privileged reader: searches the node, and reads all but the queues: activity, calls, ports and the kernel's QPs.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
+use super::calls::Calls;
 use super::protocol::{Reply, Request};
 use super::wire::{Outbox, Wire};
 use crate::watch::{Input, Order};
@@ -24,9 +25,11 @@ pub fn serve(mut wire: Wire) -> anyhow::Result<()> {
     let pool = Pool::default();
     let searching = Arc::new(Mutex::new(None::<Instant>));
     let (searches, news) = mpsc::channel();
+    let calls = Calls::default();
     spawn({
         let (outbox, searching, searches) = (wire.outbox.clone(), searching.clone(), searches.clone());
-        move || search(&news, &searches, &searching, &outbox)
+        let calls = calls.clone();
+        move || search(&news, &searches, &searching, &calls, &outbox)
     })?;
     let ports = PortService::new({
         let outbox = wire.outbox.clone();
@@ -40,6 +43,18 @@ pub fn serve(mut wire: Wire) -> anyhow::Result<()> {
                 Request::Search(search) => {
                     ports.configure(search.ports.clone());
                     searches.send(Some(search))?;
+                }
+                Request::Order(Order::Call(id, pid, question)) => {
+                    let calls = calls.clone();
+                    pool.submit(move || {
+                        let begun = thread_cpu_time();
+                        let (reading, of_unwinder) = calls.answer(id, pid, question);
+                        tell(
+                            &outbox,
+                            Evidence::Call(id, reading),
+                            thread_cpu_time().saturating_sub(begun) + of_unwinder,
+                        );
+                    });
                 }
                 Request::Order(order) => {
                     let (ports, awaited) = (ports.clone(), awaited.clone());
@@ -118,7 +133,7 @@ fn carry_out(order: Order, ports: &PortService) -> Option<Evidence> {
         Order::KernelQp(id, device, number) => {
             Evidence::KernelQp(id, device.clone(), number, netlink::one_qp(&device, number).ok()?)
         }
-        Order::Read(..) => return None,
+        Order::Read(..) | Order::Call(..) => return None,
     })
 }
 
@@ -127,6 +142,7 @@ fn search(
     news: &mpsc::Receiver<Option<Search>>,
     wake: &mpsc::Sender<Option<Search>>,
     searching: &Mutex<Option<Instant>>,
+    calls: &Calls,
     outbox: &Outbox,
 ) {
     let Ok(Some(first)) = news.recv() else { return };
@@ -136,6 +152,9 @@ fn search(
     loop {
         *lock(searching) = Some(Instant::now());
         if let Some(findings) = discovery.search().filter(|findings| told.as_ref() != Some(findings)) {
+            let pids: BTreeSet<_> = findings.targets.iter().map(|target| target.facts.pid).collect();
+            calls.keep_only(&pids);
+            activity::set_reported(pids);
             outbox.send(&Reply::Findings(findings.clone()));
             told = Some(findings);
         }

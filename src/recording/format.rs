@@ -5,7 +5,7 @@
 use jiff::Timestamp;
 use model::evidence::{self, Evidence, ProcId};
 use model::observation;
-use model::readings::{ActivityReading, AdapterFault, PortReading};
+use model::readings::{ActivityReading, AdapterFault, CallReading, PortReading, RankFacts};
 use model::report::{Finding, KernelQp, TreeAccess, Visibility, Workload};
 use model::units::{Pid, QpNum, Span};
 use serde::{Deserialize, Serialize};
@@ -45,6 +45,7 @@ pub enum Record {
     Failed(ProcId, Trouble),
     Silent(ProcId),
     Activity(ProcId, ActivityReading),
+    Call(ProcId, CallReading),
     Ports(Vec<PortReading>),
     AdapterFault(AdapterFault),
     DeviceQps(String, Vec<(Pid, KernelQp)>),
@@ -69,6 +70,8 @@ pub struct Facts {
     owner: Workload,
     command: Option<String>,
     rank: Option<u32>,
+    #[serde(default)]
+    as_rank: RankFacts,
     ucx: bool,
     other_rdma: bool,
     devices: Vec<String>,
@@ -140,6 +143,7 @@ impl From<Input> for Record {
                 Evidence::Searched(blind_spots) => Self::Searched(blind_spots),
                 Evidence::Silent(id) => Self::Silent(id),
                 Evidence::Activity(id, reading) => Self::Activity(id, reading),
+                Evidence::Call(id, reading) => Self::Call(id, reading),
                 Evidence::Ports(readings) => Self::Ports(readings),
                 Evidence::AdapterFault(fault) => Self::AdapterFault(fault),
                 Evidence::DeviceQps(device, qps) => Self::DeviceQps(device, qps),
@@ -163,6 +167,7 @@ impl From<Record> for Input {
             Record::Searched(blind_spots) => Evidence::Searched(blind_spots),
             Record::Silent(id) => Evidence::Silent(id),
             Record::Activity(id, reading) => Evidence::Activity(id, reading),
+            Record::Call(id, reading) => Evidence::Call(id, reading),
             Record::Ports(readings) => Evidence::Ports(readings),
             Record::AdapterFault(fault) => Evidence::AdapterFault(fault),
             Record::DeviceQps(device, qps) => Evidence::DeviceQps(device, qps),
@@ -176,8 +181,20 @@ impl From<Record> for Input {
 
 impl From<evidence::Facts> for Facts {
     fn from(facts: evidence::Facts) -> Self {
-        let evidence::Facts { pid, alive, owner, command, rank, ucx, other_rdma, devices, ports, stopped, access } =
-            facts;
+        let evidence::Facts {
+            pid,
+            alive,
+            owner,
+            command,
+            rank,
+            as_rank,
+            ucx,
+            other_rdma,
+            devices,
+            ports,
+            stopped,
+            access,
+        } = facts;
         let access = match access {
             evidence::Access::Tree { source, path, mount } => Access::Tree { source, path, mount },
             evidence::Access::Nothing => Access::Nothing,
@@ -185,13 +202,14 @@ impl From<evidence::Facts> for Facts {
             evidence::Access::OptedOut(why) => Access::OptedOut(why),
             evidence::Access::Hidden => Access::Hidden,
         };
-        Self { pid, alive, owner, command, rank, ucx, other_rdma, devices, ports, stopped, access }
+        Self { pid, alive, owner, command, rank, as_rank, ucx, other_rdma, devices, ports, stopped, access }
     }
 }
 
 impl From<Facts> for evidence::Facts {
     fn from(facts: Facts) -> Self {
-        let Facts { pid, alive, owner, command, rank, ucx, other_rdma, devices, ports, stopped, access } = facts;
+        let Facts { pid, alive, owner, command, rank, as_rank, ucx, other_rdma, devices, ports, stopped, access } =
+            facts;
         let access = match access {
             Access::Tree { source, path, mount } => evidence::Access::Tree { source, path, mount },
             Access::Nothing => evidence::Access::Nothing,
@@ -199,7 +217,7 @@ impl From<Facts> for evidence::Facts {
             Access::OptedOut(why) => evidence::Access::OptedOut(why),
             Access::Hidden => evidence::Access::Hidden,
         };
-        Self { pid, alive, owner, command, rank, ucx, other_rdma, devices, ports, stopped, access }
+        Self { pid, alive, owner, command, rank, as_rank, ucx, other_rdma, devices, ports, stopped, access }
     }
 }
 

@@ -111,7 +111,7 @@ pub fn replay(file: impl Read, all: bool) -> anyhow::Result<Report> {
         ensure!(watch.detector().size() <= MOST_QUEUES, "it is beyond the limit of {MOST_QUEUES} queues");
     };
     let outcome: anyhow::Result<()> = play();
-    let mut report = watch.detector().report(now, &Scope { uid: None, job: watch.detector().rules().job.clone() }, all);
+    let mut report = watch.report(now, &Scope { uid: None, job: watch.detector().rules().job.clone() }, all);
     if let Err(why) = outcome {
         let text = format!(
             "the recording is cut or damaged, and was replayed up to {} ({why})",

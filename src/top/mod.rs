@@ -20,8 +20,8 @@ use serde_json::json;
 pub use self::feed::Daemon;
 use self::feed::Feed;
 use self::node::Node;
-use self::state::{Page, State};
-use model::report::{Explanation, print};
+use self::state::{Page, State, Subject};
+use model::report::{Explanation, Report, print};
 
 /// How soon an answer is noticed. Keys are noticed at once.
 const TICK: Duration = Duration::from_millis(50);
@@ -51,6 +51,8 @@ fn show(
     let mut reports = Feed::new(daemon, Node::new);
     let mut listings = Feed::new(daemon, node::worst_first);
     let mut explanations = Feed::new(daemon, |explanation: Explanation| print::explanation(&explanation));
+    let mut job_explanations =
+        Feed::new(daemon, |report: Report| job::one_node::explanation(&report).map_err(|error| error.to_string()));
     reports.follow(Some(dump(false, job)));
     let mut changed = true;
     while !state.quit && !killed() {
@@ -65,9 +67,14 @@ fn show(
         }
         listings.follow(state.listing.as_ref().map(|listing| dump(true, listing.owner.name())));
         explanations.follow(match &state.page {
-            Some(Page::Explanation { qp, .. }) => Some(json!({"op": "explain", "qp": qp})),
+            Some(Page::Explanation { of: Subject::Qp(qp), .. }) => Some(json!({"op": "explain", "qp": qp})),
             _ => None,
         });
+        job_explanations.follow(match &state.page {
+            Some(Page::Explanation { of: Subject::Job(job), .. }) => Some(dump(false, Some(job.clone()))),
+            _ => None,
+        });
+        changed |= job_explanations.answer().map(|answer| state.take_explanation(answer.flatten())).is_some();
         changed |= reports.answer().map(|answer| state.take_report(answer, Instant::now())).is_some();
         changed |= listings.answer().map(|answer| state.take_listing(answer)).is_some();
         changed |= explanations.answer().map(|answer| state.take_explanation(answer)).is_some();

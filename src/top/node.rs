@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use model::report::{Counts, Job, Process, Qp, Report, Visibility, Workload};
+use model::report::{Counts, Job, Process, Qp, Report, Workload};
 
 #[derive(Default)]
 pub struct Node {
@@ -28,7 +28,7 @@ impl Group {
 }
 
 pub fn unseen(process: &Process) -> bool {
-    !matches!(process.visibility, Visibility::Observed | Visibility::Stale)
+    process.hides_queues()
 }
 
 /// Whether these are the same job, although one of them may not know the array form of its id.

@@ -87,11 +87,13 @@ fn job(state: &State, group: &Group) -> Row {
 
 fn rank(state: &State, process: &Process) -> Row {
     let observed = process.visibility == model::report::Visibility::Observed;
+    let position = state.group().and_then(|group| group.job.position_of(process));
+    let pending_call = process.waited_s.and(position).and_then(|position| position.call_name());
     let cells = vec![
         or_dash(process.rank),
         process.pid.to_string(),
         or_dash(process.command.as_ref()),
-        or_dash(process.activity),
+        or_dash(pending_call.or(process.activity.map(Into::into))),
         or_dash(process.coverage.as_ref().filter(|_| observed).map(|coverage| coverage.method)),
         if observed { qp_summary(process.counts, 0) } else { process.visibility.to_string() },
         state.history.sparkline(std::slice::from_ref(process)),

@@ -12,7 +12,7 @@ use super::state::{PANES, Page, Pane, State};
 use model::report::Status;
 use model::report::text::plain;
 
-const KEYS: &str = "e explain  a all QPs  f findings  Tab pane  Up/Down row  ? help  q quit";
+const KEYS: &str = "e explain  s stacks  a all QPs  f findings  Tab pane  ? help  q quit";
 const PAGE_KEYS: &str = "Up/Down scroll  Space next page  q back";
 const HELP: &str = include_str!("help.txt");
 /// A pane's title and its column names.
@@ -157,11 +157,11 @@ fn page_text(state: &State) -> Option<String> {
                 text + &format!("{}: {}\n{remedy}\n", finding.status, plain(&finding.text))
             }),
         },
-        Page::Explanation { qp, text, trouble } => match (text, trouble.as_deref().map(plain)) {
+        Page::Explanation { text, trouble, .. } => match (text, trouble.as_deref().map(plain)) {
             (Some(text), None) => text.clone(),
             (Some(text), Some(trouble)) => format!("OLD DATA: {trouble}\n\n{text}"),
             (None, Some(trouble)) => trouble.into_owned(),
-            (None, None) => format!("Asking about QP {qp}"),
+            (None, None) => "Asking the daemon".into(),
         },
     })
 }

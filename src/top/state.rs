@@ -26,7 +26,12 @@ pub const PANES: [Pane; 4] = [Pane::Jobs, Pane::Ranks, Pane::Qps, Pane::Ports];
 pub enum Page {
     Help,
     Findings,
-    Explanation { qp: String, text: Option<String>, trouble: Option<String> },
+    Explanation { of: Subject, text: Option<String>, trouble: Option<String> },
+}
+
+pub enum Subject {
+    Qp(String),
+    Job(String),
 }
 
 /// Every QP of one job, which is fetched only while it is wanted.
@@ -74,7 +79,7 @@ impl State {
         }
     }
 
-    /// The last explanation stays when its QP has gone.
+    /// The last explanation stays when its QP or its job has gone.
     pub fn take_explanation(&mut self, answer: Answer<String>) {
         if let Some(Page::Explanation { text, trouble, .. }) = &mut self.page {
             *trouble = answer.as_ref().err().cloned();
@@ -152,6 +157,7 @@ impl State {
             }
             KeyCode::Enter if self.focus == Pane::Qps => self.explain(),
             KeyCode::Char('e') => self.explain(),
+            KeyCode::Char('s') => self.explain_job(),
             KeyCode::Char('a') if self.listing.is_some() => self.listing = None,
             KeyCode::Char('a') => {
                 self.hold_job();
@@ -173,9 +179,18 @@ impl State {
         (self.page, self.scroll) = (Some(page), 0);
     }
 
+    /// The selected QP, or the job if it shows none.
     fn explain(&mut self) {
-        if let Some(qp) = self.qps().get(self.cursor(Pane::Qps).0).map(|qp| qp.id.clone()) {
-            self.open(Page::Explanation { qp, text: None, trouble: None });
+        match self.qps().get(self.cursor(Pane::Qps).0).map(|qp| qp.id.clone()) {
+            Some(qp) => self.open(Page::Explanation { of: Subject::Qp(qp), text: None, trouble: None }),
+            None => self.explain_job(),
+        }
+    }
+
+    fn explain_job(&mut self) {
+        let owner = self.group().map(|group| &group.job.owner);
+        if let Some(job) = owner.and_then(|owner| owner.job_alias.clone().or(owner.name())) {
+            self.open(Page::Explanation { of: Subject::Job(job), text: None, trouble: None });
         }
     }
 

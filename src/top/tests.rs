@@ -36,7 +36,7 @@ fn after(state: &mut State, keys: &[KeyCode]) -> String {
 
 fn explained(state: &State) -> Option<&str> {
     match &state.page {
-        Some(Page::Explanation { qp, .. }) => Some(qp),
+        Some(Page::Explanation { of: super::state::Subject::Qp(qp), .. }) => Some(qp),
         _ => None,
     }
 }

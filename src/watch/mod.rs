@@ -6,9 +6,9 @@ mod tests;
 
 use std::collections::BTreeMap;
 
-use detect::{Detector, Rules};
+use detect::{Cursor, Detector, Rules};
 use model::evidence::{Evidence, ProcId};
-use model::report::Event;
+use model::report::{Event, Report, Scope};
 use model::units::Time;
 use serde::{Deserialize, Serialize};
 use sources::{Decoder, ReadResult};
@@ -39,6 +39,16 @@ impl Watch {
 
     pub fn rules_mut(&mut self) -> &mut Rules {
         self.detector.rules_mut()
+    }
+
+    /// The whole report. A check adds the verdict on each parallel job that is all on this node.
+    pub fn report(&self, now: Time, scope: &Scope, all: bool) -> Report {
+        let (mut report, rules) = (self.detector.overview(now, scope), self.detector.rules());
+        if rules.check.is_some() {
+            let findings = job::one_node::findings(&report, scope.job.is_some());
+            findings.into_iter().for_each(|finding| report.add(finding));
+        }
+        Report { qps: self.detector.qps(scope, all, Cursor::default(), usize::MAX).0, ..report }
     }
 
     pub fn observe(&mut self, now: Time, input: &Input) -> Vec<Event> {

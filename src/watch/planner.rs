@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use detect::{Detector, Rules};
 use model::evidence::{Evidence, ProcId};
-use model::need::{Read, Task};
+use model::need::{CallQuestion, Read, Task};
 use model::units::{Pid, QpNum, Time};
 use schedule::{Outcome, Scheduler};
 use serde::{Deserialize, Serialize};
@@ -20,6 +20,7 @@ const LATE: Duration = Duration::from_millis(500);
 pub enum Order {
     Read(ProcId, ReadRequest),
     Activity(ProcId, Pid),
+    Call(ProcId, Pid, CallQuestion),
     Ports,
     DeviceQps(String),
     KernelQp(ProcId, String, QpNum),
@@ -58,6 +59,10 @@ impl Planner {
             }
             Evidence::Activity(id, _) => {
                 self.scheduler.finish(&Task::Process(*id, Read::Activity), cost, Outcome::Done);
+                self.update_needs(*id, detector);
+            }
+            Evidence::Call(id, _) => {
+                self.scheduler.finish(&Task::Process(*id, Read::Call), cost, Outcome::Done);
                 self.update_needs(*id, detector);
             }
             Evidence::Ports(_) => self.scheduler.finish(&Task::Ports, cost, Outcome::Done),
@@ -133,6 +138,10 @@ impl Planner {
                 Task::Process(id, Read::Activity) => {
                     orders.extend(detector.facts(id).map(|facts| Order::Activity(id, facts.pid)));
                 }
+                Task::Process(id, Read::Call) => {
+                    let question = detector.call_question(id, now);
+                    orders.extend(detector.facts(id).zip(question).map(|(it, asked)| Order::Call(id, it.pid, asked)));
+                }
                 Task::Process(id, Read::KernelQps) => {
                     let qps = detector.kernel_suspects(id).into_iter();
                     orders.extend(qps.map(|(device, number)| Order::KernelQp(id, device, number)));
@@ -153,6 +162,7 @@ impl Planner {
     pub fn awaits_an_answer(&self, now: Time, detector: &Detector) -> bool {
         self.scheduler.running().any(|(task, since)| match *task {
             Task::Process(id, Read::Activity) => !detector.has_read_activity(id),
+            Task::Process(_, Read::Call) => false,
             Task::Process(id, _) => detector.is_observed(id) && now - since > LATE,
             Task::Ports | Task::DeviceQps(_) => false,
         })

@@ -9,6 +9,7 @@ mod demo;
 mod doctor;
 mod endpoints;
 mod fabric;
+mod hangs;
 mod hook;
 mod job;
 mod lab;

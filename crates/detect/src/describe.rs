@@ -8,6 +8,7 @@ use model::units::{Time, seconds};
 use crate::process::Process;
 use crate::queue::{Condition, Queue};
 use crate::reach;
+use crate::settings::Rules;
 use crate::stall::{Confirmation, Doubt, Reported, Stall};
 
 /// A process lists this many of the kernel's QPs at most, those in trouble first.
@@ -98,7 +99,8 @@ pub fn counts(process: &Process) -> QueueCounts<'_> {
     counts
 }
 
-pub fn process(process: &Process, counts: &QueueCounts, now: Time) -> report::Process {
+/// Without its position, which is its job's to store.
+pub fn process(process: &Process, counts: &QueueCounts, now: Time, rules: &Rules) -> report::Process {
     let (facts, table) = (process.facts(), process.table());
     let (visibility, reason) = process.visibility();
     let mut kernel_qps: Vec<_> = process.kernel_only().map(|shown| shown.qp()).collect();
@@ -107,6 +109,7 @@ pub fn process(process: &Process, counts: &QueueCounts, now: Time) -> report::Pr
     devices.sort();
     devices.dedup();
     let access = reach::tree_access(facts).filter(|_| process.reach().answered().is_some());
+    let is_recent = |time: Option<Time>| time.is_some_and(|time| now - time <= rules.quiet_after() / 2);
     report::Process {
         pid: facts.pid,
         owner: facts.owner.clone(),
@@ -129,6 +132,12 @@ pub fn process(process: &Process, counts: &QueueCounts, now: Time) -> report::Pr
         devices,
         ports: facts.ports.clone(),
         kernel_qps: kernel_qps.into_iter().take(MOST_KERNEL_QPS).cloned().collect(),
+        position: None,
+        waited_s: process.call().wait(now, rules).map(|(since, until)| seconds(until - since)),
+        works: process.works(now, rules),
+        spins: is_recent(process.spun()),
+        sends: is_recent(process.traffic().last()) || process.moves_tcp(),
+        traced: process.activity().is_some_and(|(_, reading)| reading.traced),
     }
 }
 

@@ -54,7 +54,7 @@ pub fn explain(process: &Process, at: usize, now: Time, context: &Context) -> Ex
     };
     Explanation {
         schema: SCHEMA,
-        process: describe::process(process, &describe::counts(process), now),
+        process: describe::process(process, &describe::counts(process), now, context.rules()),
         samples: trail.into_iter().map(explained).collect(),
         rule: queue.ruling().map_or("none, since it gave no counters", |ruling| ruling.why).to_owned(),
         process_evidence: match (process.activity(), process.visibility().1) {

@@ -13,6 +13,7 @@ use crate::context::Context;
 use crate::events;
 use crate::judge::judge;
 use crate::process::Process;
+use crate::progress;
 use crate::queue::Queue;
 use crate::stall::{Confirmation, Reported, Stall};
 
@@ -31,6 +32,9 @@ pub fn take_facts(process: &mut Process, facts: Facts, context: &mut Context) {
     // The job's other ranks may be about to stop too.
     if facts.stopped && !process.facts().stopped && facts.owner.job.is_some() {
         process.reach_mut().hush_until(context.now() + context.interval() / 4);
+    }
+    if process.facts().stopped && !facts.stopped {
+        process.call_mut().restart_wait(context.now());
     }
     process.set_facts(facts);
     review_visibility(process, context);
@@ -100,6 +104,9 @@ fn take_observation(process: &mut Process, observation: &Observation, grace: Dur
     let was_resting_since = queue.is_at_rest().then_some(queue.posted());
     let outcome = queue.take(now, observation, grace);
     let Seen::Counters(snapshot) = &observation.seen else { return };
+    if !snapshot.acked_in_software && progress::was_used(snapshot.position) {
+        process.traffic_mut().note_used_queue();
+    }
     if outcome.completed {
         process.traffic_mut().note_completion();
         if !snapshot.acked_in_software {

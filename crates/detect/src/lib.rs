@@ -3,6 +3,8 @@
 //! Evidence and the time go in; events, reports and the reads that are needed come out. Verdicts depend on the
 //! evidence alone, so a recording replays to the same ones.
 
+mod call;
+mod call_plan;
 mod context;
 mod describe;
 mod device_users;
@@ -10,6 +12,9 @@ mod events;
 mod explain;
 mod first_pass;
 mod intake;
+mod job;
+mod job_ranks;
+mod job_traffic;
 mod jobs;
 mod judge;
 mod keepalive;
@@ -33,7 +38,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use model::evidence::{Evidence, Facts, ProcId};
-use model::need::{Need, Suspects};
+use model::need::{CallQuestion, Need, Suspects};
 use model::observation::{QueueUpdate, Trouble};
 use model::readings::PortReading;
 use model::report::{Activity, Event, EventKind, Explanation, Finding, KernelQp, Qp, Report, Scope, Visibility};
@@ -131,6 +136,9 @@ impl Detector {
             }),
             Evidence::Activity(id, reading) => {
                 self.change(*id, |process, context| intake::take_activity(process, reading, context));
+            }
+            Evidence::Call(id, reading) => {
+                self.change(*id, |process, context| process.take_call(context.now(), reading))
             }
             Evidence::KernelQp(id, device, number, qp) => self.change(*id, |process, context| {
                 intake::take_kernel_qp(process, device, *number, qp.as_ref(), context);
@@ -260,6 +268,13 @@ impl Detector {
         self.processes.get(&id).map(needs::kernel_suspects).unwrap_or_default()
     }
 
+    /// What `Read::Call` is for.
+    pub fn call_question(&self, id: ProcId, now: Time) -> Option<CallQuestion> {
+        let process = self.processes.get(&id)?;
+        let has_pending_call = self.jobs.get(&process.facts().owner).is_some_and(|job| job.calls().has_pending_call());
+        Some(process.call().question(now, has_pending_call, self.rules()))
+    }
+
     pub fn has_queues(&self, id: ProcId) -> bool {
         self.processes.get(&id).is_some_and(|process| !process.table().queues().is_empty())
     }
@@ -288,6 +303,7 @@ impl Detector {
         let is_awaited = |it: &Process| it.is_observed() && (it.is_unread() || it.table().unexamined() > 0);
         !self.ports_were_read
             || self.processes.values().any(is_awaited)
+            || self.jobs.iter().any(|(_, job)| job.is_nearly_decided())
             || self.first_pass().left_open(now, &Scope::default()) > 0
     }
 
@@ -314,11 +330,6 @@ impl Detector {
     /// Up to `limit` QPs from `from` on, and where to go on if there are more.
     pub fn qps(&self, scope: &Scope, all: bool, from: Cursor, limit: usize) -> (Vec<Qp>, Option<Cursor>) {
         overview::qps(&self.processes, scope, all, from, limit)
-    }
-
-    /// The whole report at once.
-    pub fn report(&self, now: Time, scope: &Scope, all: bool) -> Report {
-        Report { qps: self.qps(scope, all, Cursor::default(), usize::MAX).0, ..self.overview(now, scope) }
     }
 
     /// `qp` is an id, or a number that only one QP in the scope has.

@@ -9,7 +9,8 @@ use model::observation::Trouble;
 use model::units::{QpNum, Time};
 
 use crate::context::Context;
-use crate::jobs::{Jobs, Silence};
+use crate::job::Silence;
+use crate::jobs::Jobs;
 use crate::judge::polls;
 use crate::process::Process;
 use crate::queue::{Condition, Queue};
@@ -62,7 +63,22 @@ pub fn of_process(id: ProcId, process: &Process, jobs: &Jobs, kernel_askers: usi
             needs.push(need(Read::Activity, at_once, context.grace(), urgency == Urgency::Urgent));
         }
     }
+    needs.extend(call_due(process, jobs, context).map(|by| need(Read::Call, by, Duration::ZERO, true)));
     needs
+}
+
+fn call_due(process: &Process, jobs: &Jobs, context: &Context) -> Option<Time> {
+    let job = jobs.get(&process.facts().owner).filter(|_| process.has_calls())?;
+    let is_watched = job.calls().watches(process.facts().pid);
+    let wants_lines_now =
+        job.calls().has_pending_call() && process.call().is_just_located() && process.call().lacks_lines();
+    match process.call().due(context.rules()) {
+        Some(_) if wants_lines_now => Some(Time::default()),
+        Some(due) => is_watched.then_some(due),
+        None if context.is_check() => Some(Time::default()),
+        // A job that ends soon is never unwound.
+        None => is_watched.then(|| job.born() + context.rules().between_call_checks()),
+    }
 }
 
 pub fn asks_the_kernel(process: &Process) -> bool {

@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use model::evidence::ProcId;
 use model::report::text::count;
-use model::report::{self, Finding, Qp, QpState, Report, SCHEMA, Scope, Status, Visibility};
+use model::report::{self, Finding, Qp, QpState, Report, SCHEMA, Scope, Status, Visibility, Workload};
 use model::units::{Pid, Span, Time};
 
 use crate::context::Context;
 use crate::describe::{self, QueueCounts};
-use crate::jobs::{Jobs, NOT_TAKEN_YET, OPTED_OUT};
+use crate::job::{NOT_TAKEN_YET, OPTED_OUT};
+use crate::jobs::Jobs;
 use crate::process::Process;
 
 /// A new process or queue leaves the status alone for this long, while it waits for its first reading.
@@ -31,6 +32,8 @@ pub struct Node<'a> {
     pub left_open: u64,
 }
 
+type JobReports<'a> = BTreeMap<&'a Workload, report::Job>;
+
 /// The processes of a report, in sum.
 #[derive(Default)]
 struct Totals<'a> {
@@ -46,14 +49,16 @@ impl<'a> Node<'a> {
     pub fn overview(&self, now: Time, scope: &Scope) -> Report {
         let context = self.context;
         let (ports, port_findings) = context.ports().report(now, &context.rules().ports);
-        let (processes, totals) = self.describe_processes(now, scope);
+        let in_scope = self.jobs.iter().filter(|(owner, _)| scope.covers(owner));
+        let mut jobs = in_scope.map(|(owner, job)| (owner, job.report(owner, now, context))).collect();
+        let (processes, totals) = self.describe_processes(now, scope, &mut jobs);
         let mut report = Report {
             schema: SCHEMA,
             host: context.rules().host.clone(),
             time: context.timestamp(now),
             complete: true,
             counts: totals.queues.by_state,
-            jobs: self.jobs.report(context, now).filter(|job| scope.covers(&job.owner)).collect(),
+            jobs: jobs.into_values().collect(),
             processes,
             ports,
             qps_in_error: totals.qps_in_error,
@@ -67,18 +72,25 @@ impl<'a> Node<'a> {
         findings.extend(self.visibility_findings(settled));
         findings.extend(self.coverage_findings(&totals, scope));
         if let Some(job) = scope.job.as_ref().filter(|_| report.processes.is_empty()) {
-            let text = format!("job {job} has no UCX or RDMA process here");
+            let text = format!("job {job} has no rank here");
             findings.push(Finding::blind_spot(text, "check the id, and the job's nodes"));
         }
         findings.into_iter().for_each(|finding| report.add(finding));
         report
     }
 
-    fn describe_processes(&self, now: Time, scope: &Scope) -> (Vec<report::Process>, Totals<'a>) {
+    fn describe_processes(
+        &self,
+        now: Time,
+        scope: &Scope,
+        jobs: &mut JobReports,
+    ) -> (Vec<report::Process>, Totals<'a>) {
         let (mut described, mut totals) = (Vec::new(), Totals::default());
         for process in self.processes.values().filter(|process| scope.covers(&process.facts().owner)) {
             let mut counts = describe::counts(process);
-            described.push(describe::process(process, &counts, now));
+            let position = self.store_position(process, now, jobs);
+            described
+                .push(report::Process { position, ..describe::process(process, &counts, now, self.context.rules()) });
             let is_new = !self.context.is_check() && process.grew().is_some_and(|time| now - time < FIRST_READING);
             let is_unread = process.is_observed() && process.is_unread();
             // UCX mounts its tree a moment after it is loaded.
@@ -99,6 +111,18 @@ impl<'a> Node<'a> {
         described.sort_by_key(|process| process.pid);
         totals.starting.sort_unstable();
         (described, totals)
+    }
+
+    /// Adds its position to its job's, unless that is there, and gives the index. One rank alone says too little.
+    fn store_position(&self, process: &Process, now: Time, jobs: &mut JobReports) -> Option<usize> {
+        let owner = &process.facts().owner;
+        self.jobs.get(owner).filter(|job| job.calls().watches_all())?;
+        let (position, stored) =
+            (process.call().position(now, self.context.rules())?, &mut jobs.get_mut(owner)?.positions);
+        stored.iter().position(|known| known == position).or_else(|| {
+            stored.push(position.clone());
+            Some(stored.len() - 1)
+        })
     }
 
     /// What has not been searched, read or decided.
@@ -136,7 +160,8 @@ impl<'a> Node<'a> {
 
     fn visibility_findings<'p>(&self, processes: impl Iterator<Item = &'p report::Process>) -> Vec<Finding> {
         let mut groups: BTreeMap<Visibility, Vec<&report::Process>> = BTreeMap::new();
-        processes.for_each(|process| groups.entry(process.visibility).or_default().push(process));
+        let hiding = processes.filter(|process| process.hides_queues());
+        hiding.for_each(|process| groups.entry(process.visibility).or_default().push(process));
         let findings = groups.into_iter().filter_map(|(visibility, group)| {
             let (status, what, remedy) = match visibility {
                 Visibility::Observed | Visibility::Stale => return None,

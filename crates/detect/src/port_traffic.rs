@@ -45,6 +45,8 @@ pub enum PortVerdict {
     Silence,
     /// With the reason.
     Unclear(&'static str),
+    /// The same, but there are too few packets for any long transfer.
+    Trickle(&'static str),
 }
 
 /// The job that has each device to itself, or `None` where several share it.
@@ -101,7 +103,9 @@ impl PortTraffic {
                     return PortVerdict::Traffic { read, alone: is_blind };
                 }
                 Some((_, rate)) if is_blind && rate > BACKGROUND_WHEN_BLIND => {
-                    verdict = PortVerdict::Unclear("only its port shows its traffic, and others may use that port too");
+                    let why = "only its port shows its traffic, and others may use that port too";
+                    let is_trickle = rate <= BACKGROUND && !matches!(verdict, PortVerdict::Unclear(_));
+                    verdict = if is_trickle { PortVerdict::Trickle(why) } else { PortVerdict::Unclear(why) };
                 }
                 None if is_blind => {
                     verdict = PortVerdict::Unclear("no queue, kernel QP or port counter shows its traffic");

@@ -3,12 +3,14 @@
 use std::collections::HashSet;
 
 use model::evidence::{Access, Facts};
-use model::readings::ActivityReading;
-use model::report::{Activity, EventKind, Visibility};
+use model::readings::{ActivityReading, CallReading};
+use model::report::{Activity, CallKind, EventKind, Visibility};
 use model::units::{QpNum, Time};
 
+use crate::call::Call;
 use crate::kernel::{KernelView, ShownQp};
 use crate::reach::Reach;
+use crate::settings::Rules;
 use crate::table::QueueTable;
 use crate::traffic::Traffic;
 
@@ -19,16 +21,19 @@ pub struct Process {
     kernel: KernelView,
     traffic: Traffic,
     activity: Option<(Time, ActivityReading)>,
-    /// When it was last seen to work.
+    call: Call,
+    /// When it was last seen to work, to poll and work in one thread, and to move data over TCP.
     worked: Option<Time>,
+    spun: Option<Time>,
+    moved_tcp: Option<Time>,
     /// When it appeared or last got new queues, unless the first search found it and it has got none since.
     grew: Option<Time>,
 }
 
 impl Process {
     pub fn new(facts: Facts, appeared: Option<Time>) -> Self {
-        let (reach, table, kernel, traffic) = Default::default();
-        Self { facts, reach, table, kernel, traffic, activity: None, worked: None, grew: appeared }
+        let (reach, table, kernel, traffic, activity, call, worked, spun, moved_tcp) = Default::default();
+        Self { facts, reach, table, kernel, traffic, activity, call, worked, spun, moved_tcp, grew: appeared }
     }
 
     pub fn facts(&self) -> &Facts {
@@ -121,15 +126,51 @@ impl Process {
         self.activity().filter(|(time, _)| *time > since)
     }
 
-    pub fn set_activity(&mut self, now: Time, reading: ActivityReading) {
-        if reading.works {
-            self.worked = Some(now);
-        }
+    pub fn set_activity(&mut self, now: Time, mut reading: ActivityReading) {
+        correct_by_call(&mut reading, &self.call);
+        self.worked = reading.works.then_some(now).or(self.worked);
+        self.spun = reading.spins.then_some(now).or(self.spun);
+        self.moved_tcp = reading.moves_tcp.then_some(now).or(self.moved_tcp);
         self.activity = Some((now, reading));
     }
 
+    pub fn has_calls(&self) -> bool {
+        self.facts.as_rank.has_calls && self.is_examinable()
+    }
+
+    pub fn call(&self) -> &Call {
+        &self.call
+    }
+
+    pub fn call_mut(&mut self) -> &mut Call {
+        &mut self.call
+    }
+
+    pub fn take_call(&mut self, now: Time, reading: &CallReading) {
+        self.call.take(now, reading);
+        self.activity.iter_mut().for_each(|(_, reading)| correct_by_call(reading, &self.call));
+    }
+
     pub fn worked(&self) -> Option<Time> {
-        self.worked
+        self.worked.max(self.call.copied())
+    }
+
+    pub fn works(&self, now: Time, rules: &Rules) -> bool {
+        let by_activity = self.present_reading().is_some_and(|reading| reading.works);
+        !self.facts.stopped && (by_activity || self.call.is_copying(now, rules))
+    }
+
+    pub fn spun(&self) -> Option<Time> {
+        self.spun
+    }
+
+    /// When a call last returned, or data passed over TCP.
+    pub fn advanced(&self) -> Option<Time> {
+        self.call.returned().max(self.moved_tcp)
+    }
+
+    pub fn moves_tcp(&self) -> bool {
+        !self.facts.stopped && self.present_reading().is_some_and(|reading| reading.moves_tcp)
     }
 
     /// Its activity, unless that is from before its last traffic.
@@ -178,4 +219,23 @@ impl Process {
             !own.contains(&(qp.device.as_str(), qp.qp_num)) && !may_be_own
         })
     }
+}
+
+/// A stack shows what samples of the program counter cannot.
+fn correct_by_call(reading: &mut ActivityReading, call: &Call) {
+    let Some(position) = call.pending() else { return };
+    let activity = match reading.activity {
+        Activity::Sleeping if position.kind == CallKind::Gpu => Activity::Gpu,
+        // A library that spins on `sched_yield` is seldom caught in its own code.
+        Activity::Computing | Activity::Polling if position.kind.communicates() && reading.works_only_in_kernel => {
+            Activity::Polling
+        }
+        _ => return,
+    };
+    if reading.activity != activity {
+        reading.library.clone_from(&position.library);
+        reading.detail = format!("it is inside {}", position.call_name().unwrap_or("a call"));
+    }
+    (reading.activity, reading.works) = (activity, false);
+    reading.gpu |= activity == Activity::Gpu;
 }

@@ -1,6 +1,7 @@
 //! What has happened to a queue between two of its positions.
 
 use model::observation::Position::{self, Indexed, Racing, Unindexed};
+use model::units::Index;
 
 /// This many unsignalled sends can come between two samples of a stalled queue, as keepalives.
 const KEEPALIVES_BETWEEN_SAMPLES: i32 = 2;
@@ -39,6 +40,15 @@ pub fn step(before: Position, after: Position) -> Step {
         (Racing { .. }, _) => Step::Posted,
         _ if before.completed() == after.completed() => Step::Still,
         _ => Step::Completed,
+    }
+}
+
+/// Whether a reliable queue has ever had a send.
+#[inline(always)]
+pub fn was_used(position: Position) -> bool {
+    match position {
+        Indexed { posted, .. } | Racing { posted, .. } => posted != Index::BEFORE_FIRST,
+        Unindexed { unsignalled, .. } => unsignalled != Some(0),
     }
 }
 

@@ -59,6 +59,9 @@ impl Reach {
             (Access::OptedOut(why), _) => (Visibility::OptedOut, Some(why)),
             (Access::Hidden, _) => unresponsive("its files in /proc do not answer"),
             (_, Some(Trouble::Unmounted)) if !is_plain_files => dead,
+            (Access::Nothing, _) if facts.as_rank.size.is_some() && facts.devices.is_empty() => {
+                (Visibility::NoUcx, Some("it uses no RDMA device"))
+            }
             (Access::Nothing, _) | (_, Some(Trouble::Unmounted)) if facts.ucx && facts.alive => no_vfs,
             (Access::Nothing, _) => (Visibility::NoUcx, Some("it uses RDMA through another library")),
             (_, Some(Trouble::Unmounted)) if !facts.alive => dead,

@@ -67,6 +67,20 @@ impl Rules {
         }
     }
 
+    /// A check finds its processes only after it has begun, so it sees no job wait for all of its length.
+    pub(crate) fn quiet_after(&self) -> Duration {
+        self.check.map_or(self.watch.quiet_after.0, |whole| whole.0.mul_f64(0.8))
+    }
+
+    pub(crate) fn between_call_checks(&self) -> Duration {
+        (self.quiet_after() / 20).max(self.interval())
+    }
+
+    /// Of one rank's stacks.
+    pub(crate) fn between_unwindings(&self) -> Duration {
+        self.quiet_after() / if self.check.is_some() { 4 } else { 2 }
+    }
+
     /// A pause that is too short to mean anything.
     pub(crate) fn grace(&self) -> Duration {
         (self.stuck_after() / 3).min(Duration::from_secs(2))

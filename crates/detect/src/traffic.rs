@@ -9,6 +9,8 @@ pub struct Traffic {
     /// Since then, all its traffic may have been requests for credits.
     doubted_since: Option<Time>,
     credits_requested: Option<Time>,
+    /// A reliable queue shows sends, perhaps from before the watching began.
+    has_sent: bool,
     /// Grows with its completions, in no exact unit.
     progress: u64,
 }
@@ -37,6 +39,14 @@ impl Traffic {
 
     pub fn note_completion(&mut self) {
         self.progress += 1;
+    }
+
+    pub fn note_used_queue(&mut self) {
+        self.has_sent = true;
+    }
+
+    pub fn has_sent(&self) -> bool {
+        self.has_sent
     }
 
     pub fn last(&self) -> Option<Time> {

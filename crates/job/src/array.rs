@@ -58,7 +58,9 @@ fn add_task(whole: &mut Verdict, task: Verdict) {
     });
     whole.status = whole.status.max(task.status);
     whole.complete &= task.complete;
+    whole.certain = (whole.tasks.len() == 1 || whole.certain) && task.certain;
     whole.hung |= task.hung;
+    whole.condition = whole.condition.min(task.condition);
     whole.ended &= task.ended;
     whole.state = whole.state.min(task.state);
     whole.since = whole.since.into_iter().chain(task.since).min();
@@ -70,7 +72,11 @@ fn add_task(whole: &mut Verdict, task: Verdict) {
 
     let name = task.name.unwrap_or_default();
     let of_task = Some(name.clone());
-    whole.suspects.extend(task.suspects.into_iter().map(|suspect| Suspect { task: of_task.clone(), ..suspect }));
+    whole.suspects.extend(task.suspects.into_iter().map(|suspect| Suspect {
+        task: of_task.clone(),
+        group: None,
+        ..suspect
+    }));
     whole.notes.extend(task.notes.into_iter().map(|note| format!("{name}: {note}")));
     whole.stalls_omitted = whole.stalls_omitted.saturating_add(task.stalls_omitted);
     for mut stall in task.stalls {

@@ -5,15 +5,17 @@ use std::collections::{BTreeMap, HashSet};
 use jiff::SignedDuration;
 
 use super::evidence::{Evidence, NoAnswer};
-use super::groups;
-use super::hostlist;
+use super::groups::{self, Member};
 use super::node_report::NodeReport;
 use super::part::Part;
+use super::ranks::Rank;
+use super::rule::{Condition, WholeJob};
 use super::select::Selection;
 use super::settings::Settings;
-use super::summary::{Stall, port_growth};
+use super::summary::{Stall, before, port_growth};
 use super::suspects::{self, JobContext};
 use super::verdict::{HostStall, MOST_STALLS, Verdict};
+use super::{hostlist, missing, ranks};
 use model::report::port::PortFault;
 use model::report::{Activity, EventKind, JobState, SCHEMA, Status, text};
 use model::units::Span;
@@ -40,7 +42,12 @@ pub fn judge(
     notes.extend(outdated);
     notes.extend(refusals(&silent));
     let present = || parts.iter().filter(|part| !part.is_empty());
-    let ranks = || parts.iter().flat_map(|part| &part.ranks);
+    let ranks = ranks::of(&parts);
+    let missing = missing::find(&parts, !job.hosts.is_empty(), silent.is_empty());
+    let whole =
+        WholeJob { parts: present().collect(), ranks: &ranks, missing: &missing, has_silent_node: !silent.is_empty() };
+    let (condition, state) = (whole.condition(settings), whole.state());
+    let hung = condition == Condition::Hung;
 
     let mut stalls: Vec<_> =
         parts.iter().flat_map(|part| part.stalls.iter().map(|stall| (part.host(), stall))).collect();
@@ -51,14 +58,14 @@ pub fn judge(
     let stuck = lasting().filter(|stall| stall.kind == EventKind::Stuck).count() as u64;
 
     let quiet = || parts.iter().filter(|part| part.quiet);
-    let hung = hangs(&parts, settings);
-    let state = state(&parts);
-    let groups = groups::count(ranks().map(|rank| (rank.activity, rank.library.as_deref())));
-    let is_stalled = lasting().next().is_some() || quiet().next().is_some();
+    let members =
+        ranks.iter().map(|rank| Member { host: rank.part.host(), process: rank.process, position: rank.position });
+    let (groups, places) = groups::count(members);
+    let is_stalled = lasting().next().is_some() || condition.status() >= Status::Warning;
     let has_polling_rank = groups.iter().any(|group| group.activity == Activity::Polling);
     let held_up = is_stalled || (state != JobState::Communicating && has_polling_rank);
-    let context = JobContext { groups: &groups, held_up, suspended: state == JobState::Suspended };
-    let suspects = suspects::find(&parts, &silent, &context);
+    let context = JobContext { ranks: &ranks, groups: &groups, places: &places, condition, held_up };
+    let suspects = suspects::find(&parts, &silent, &missing, &context);
 
     let faulty_ports = || present().flat_map(Part::ports).filter(|port| !port.faults.is_empty());
     let warned = || parts.iter().filter_map(|part| Some(format!("{}: {}", part.host(), part.warning?)));
@@ -71,12 +78,14 @@ pub fn judge(
         Status::Critical
     } else if is_stalled || has_port_fault || has_warning {
         Status::Warning
-    } else if has_blind_spot {
+    } else if has_blind_spot || condition == Condition::Unknown {
         Status::Unknown
     } else {
         Status::Ok
     };
-    let complete = !gaps && !unseen && silent.is_empty() && parts.iter().all(|part| !part.incomplete);
+    let is_all_seen = !gaps && !unseen && silent.is_empty() && missing.unseen == 0;
+    let complete = is_all_seen && condition != Condition::Unknown && parts.iter().all(|part| !part.incomplete);
+    notes.extend(what_is_missing(&whole, condition));
     notes.extend(warned());
     notes.extend(blind_spots(&parts));
     notes.extend(port_notes(&parts));
@@ -85,6 +94,10 @@ pub fn judge(
     let shares = histories().map(|(report, history)| history.watched_share(report.time));
     let omitted = histories().fold(0, |sum: u64, (_, history)| sum.saturating_add(history.stalls_omitted));
     let listed = stalls.iter().take(MOST_STALLS);
+    let long_waits = || ranks.iter().filter(|rank| condition.status() >= Status::Warning && rank.is_held_up());
+    let wait_began = |rank: &Rank| Some(before(rank.part.seen(), rank.process.waited_s?));
+    let since = lasting().map(|stall| stall.since).chain(quiet().map(Part::silent_since)).min();
+    let quiet_s = quiet().map(|part| part.seen().duration_since(part.silent_since()).as_secs_f64().round());
     let workload = &job.workload;
     let job_alias = workload.job_alias.clone().filter(|_| workload.array().is_some());
     Verdict {
@@ -97,11 +110,17 @@ pub fn judge(
         status,
         complete,
         hung,
+        certain: hung && !gaps && whole.is_certain(),
+        condition,
+        waited_s: quiet_s
+            .reduce(f64::min)
+            .or_else(|| long_waits().filter_map(|it| it.process.waited_s).reduce(f64::min)),
+        size: missing.size,
         ended: has_summaries && histories().count() == parts.len(),
         state,
-        since: lasting().map(|stall| stall.since).chain(quiet().map(Part::silent_since)).min(),
+        since: since.or_else(|| long_waits().filter_map(wait_began).min()),
         nodes: parts.len() as u64,
-        ranks: ranks().count() as u64,
+        ranks: ranks.len() as u64,
         silent: silent.into_iter().map(|(host, _)| host).collect(),
         suspects,
         groups,
@@ -116,13 +135,21 @@ pub fn judge(
     }
 }
 
-/// A job hangs when some node has reported it quiet, and no rank works on any node.
-fn hangs(parts: &[Part], settings: &Settings) -> bool {
-    let quiet_times = parts.iter().filter(|part| part.quiet).map(Part::quiet_s);
-    let Some(longest_quiet_s) = quiet_times.reduce(f64::max) else { return false };
-    // A node that worked until a moment ago may be about to release all the others.
-    let rest_s = (longest_quiet_s / 2.0).clamp(0.0, settings.quiet_after.0.as_secs_f64());
-    parts.iter().filter(|part| !part.is_empty()).all(|part| part.at_rest(rest_s))
+/// What keeps the rule from a verdict, or from naming calls.
+fn what_is_missing(job: &WholeJob, condition: Condition) -> Vec<String> {
+    let mut notes = Vec::new();
+    let is_unwatched = |part: &&&Part| part.job.is_some_and(|job| job.unwatched.is_some());
+    let unwatched = job.parts.iter().find(is_unwatched);
+    let undecided = match condition {
+        Condition::Unknown => unwatched.or(job.parts.first()),
+        Condition::Suspended | Condition::Ok => None,
+        _ => unwatched,
+    };
+    notes.extend(undecided.map(|part| format!("{}: {}", part.host(), part.why_undecided())));
+    if let (Some(size), unseen @ 1.., false) = (job.missing.size, job.missing.unseen, job.has_silent_node) {
+        notes.push(format!("{unseen} of its {size} ranks are on no node that was asked: name them all with --hosts"));
+    }
+    notes
 }
 
 /// What to say of a host that gave no report, if nothing is known of that host in particular.
@@ -229,15 +256,6 @@ pub fn refusals(silent: &[(String, NoAnswer)]) -> Option<String> {
         others => format!(" (and {})", text::count(others, "other node")),
     };
     Some(format!("{host}{others} {}", no_answer.reason))
-}
-
-/// The liveliest state of any node. A job is suspended only if it is so everywhere.
-fn state(parts: &[Part]) -> JobState {
-    let states = || parts.iter().filter(|part| !part.is_empty()).map(Part::state);
-    match states().min() {
-        Some(JobState::Suspended) if states().any(|state| state == JobState::Unknown) => JobState::Unknown,
-        state => state.unwrap_or_default(),
-    }
 }
 
 fn blind_spots(parts: &[Part]) -> Vec<String> {

@@ -4,6 +4,8 @@ use std::collections::HashSet;
 
 use super::evidence::{Evidence, NoAnswer};
 use super::judge::{judge, refusals, silent};
+use super::missing::Missing;
+use super::rule::Condition;
 use super::settings::Settings;
 use super::suspects::{self, JobContext};
 use super::verdict::Verdict;
@@ -44,7 +46,6 @@ fn expected_hosts(evidence: &Evidence, scheduled: &[String]) -> Vec<String> {
 fn not_found(evidence: &Evidence) -> Verdict {
     let answered: HashSet<_> = evidence.reports.iter().map(|report| report.host.as_str()).collect();
     let silent = silent(evidence, &expected_hosts(evidence, &[]), &answered, &NoAnswer::new("did not answer"));
-    let context = JobContext { groups: &[], held_up: false, suspended: false };
     let unsearched = evidence.reports.iter().filter_map(|report| {
         let finding = super::part::unsearched(report)?;
         Some(format!("{}: {}", report.host, finding.text))
@@ -63,9 +64,10 @@ fn not_found(evidence: &Evidence) -> Verdict {
         name: evidence.id.clone(),
         uid: evidence.uid,
         status: Status::Unknown,
+        condition: Condition::Unknown,
         reason,
         nodes: answered.len() as u64,
-        suspects: suspects::find(&[], &silent, &context),
+        suspects: suspects::find(&[], &silent, &Missing::default(), &JobContext::default()),
         notes: refusals(&silent).into_iter().chain(unsearched).collect(),
         silent: silent.into_iter().map(|(host, _)| host).collect(),
         ..Verdict::default()

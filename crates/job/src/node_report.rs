@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 use super::summary::{self, History};
 use model::report::port::PortFault;
 use model::report::{
-    Activity, Cause, Coverage, EventKind, Finding, Job, JobState, Port, Process, Qp, QpState, SCHEMA, Status,
-    Transport, Visibility, Workload,
+    Activity, Basis, CallKind, Cause, Coverage, EventKind, Finding, Job, JobState, Port, Process, Qp, QpState, Report,
+    SCHEMA, Status, Transport, Visibility, Workload,
 };
 
 #[derive(Debug, Deserialize)]
@@ -34,6 +34,27 @@ pub struct NodeReport {
     /// Part of it was not understood, and that part could bear on the verdict.
     #[serde(skip)]
     pub is_partial: bool,
+}
+
+impl From<Report> for NodeReport {
+    fn from(report: Report) -> Self {
+        let Report { schema, host, time, status, complete, findings, jobs, processes, qps, ports, .. } = report;
+        let (status, complete) = (Some(status), Some(complete));
+        Self {
+            schema,
+            host,
+            time,
+            status,
+            complete,
+            findings,
+            jobs,
+            processes,
+            qps,
+            ports,
+            summary: None,
+            is_partial: false,
+        }
+    }
 }
 
 impl NodeReport {
@@ -65,7 +86,13 @@ impl NodeReport {
         reader.list::<Finding>(&mut report, "/findings", |reader, finding| {
             reader.replace::<Status>(finding, "status", unknown());
         });
-        reader.list::<Job>(&mut report, "/jobs", |reader, job| reader.replace::<JobState>(job, "state", unknown()));
+        reader.list::<Job>(&mut report, "/jobs", |reader, job| {
+            reader.replace::<JobState>(job, "state", unknown());
+            reader.replace::<Basis>(job, "basis", json!("silence"));
+            for position in job.get_mut("positions").and_then(Value::as_array_mut).into_iter().flatten() {
+                reader.replace::<CallKind>(position, "kind", json!("running"));
+            }
+        });
         reader.list::<Process>(&mut report, "/processes", |reader, process| {
             reader.replace::<Visibility>(process, "visibility", json!("denied"));
             reader.replace::<Activity>(process, "activity", unknown());

@@ -9,15 +9,16 @@ use super::select::Selection;
 use super::settings::Settings;
 use super::summary::{Stall, before};
 use model::report::{
-    Activity, EventKind, Finding, Job, JobState, Port, Process, QpState, Status, Visibility, Workload,
+    Activity, Basis, EventKind, Finding, Job, JobState, Port, Process, QpState, Status, Visibility, Workload,
 };
+use model::units::Span;
 
 pub struct Part<'a> {
     pub report: &'a NodeReport,
     pub job: Option<&'a Job>,
     pub ranks: Vec<&'a Process>,
     pub stalls: Vec<Stall>,
-    /// The node has warned that the job only waits.
+    /// The job has only waited here, for the time that counts.
     pub quiet: bool,
     /// What else it warns of, where that can only be this job's.
     pub warning: Option<&'a str>,
@@ -60,7 +61,16 @@ impl<'a> Part<'a> {
             });
         }
 
-        let quiet = job.is_some_and(|job| job.state == JobState::Waiting && job.quiet);
+        // A daemon that was restarted knows nothing of the silence that its summary still has open.
+        let has_open_silence = stalls.iter().any(|stall| stall.kind == EventKind::Quiet && stall.outcome.is_none());
+        let quiet = job.is_some_and(|job| match job.state {
+            JobState::Waiting => job.quiet || job.basis.is_some() || has_open_silence,
+            JobState::Unknown => has_open_silence,
+            _ => false,
+        });
+        // A parallel job's calls show whether it hangs, where its queues cannot.
+        let has_calls =
+            job.is_some_and(|job| job.size.is_some() && job.unwatched.is_none() && job.state != JobState::Unknown);
         let unseen = |rank: &&Process| {
             matches!(rank.visibility, Visibility::Unresponsive | Visibility::Denied | Visibility::NoVfs)
                 && !settings.accept.contains(&rank.visibility)
@@ -68,18 +78,20 @@ impl<'a> Part<'a> {
         // A report of the whole node may be incomplete for another job's sake.
         let alone = report.workloads().all(ours) && !ranks.is_empty();
         let gap = history.is_some_and(|history| history.gap.is_some());
-        let blind = (ranks.iter().any(unseen) && report.status != Some(Status::Ok))
-            || (alone && report.status == Some(Status::Unknown))
+        let has_unseen_rank = ranks.iter().any(unseen) && report.status != Some(Status::Ok);
+        let blind = (!has_calls && (has_unseen_rank || alone && report.status == Some(Status::Unknown)))
             || (ranks.is_empty() && unsearched(report).is_some())
             || report.is_partial
             || gap;
         let incomplete = blind
             || undecided
-            || ranks.iter().any(|rank| rank.visibility != Visibility::Observed)
+            || ranks.iter().any(|rank| rank.hides_queues())
             || (alone && report.complete == Some(false));
         let unexplained =
             alone && !quiet && stalls.is_empty() && report.ports.iter().all(|port| port.faults.is_empty());
-        let warning = report.findings.iter().find(|finding| unexplained && finding.status >= Status::Warning);
+        // A check's own verdict on the job follows from the same evidence as this one.
+        let is_news = |finding: &&Finding| finding.status >= Status::Warning && !finding.text.starts_with("job ");
+        let warning = report.findings.iter().filter(|_| unexplained).find(is_news);
         let warning = warning.map(|finding| finding.text.as_str());
         Self { report, job, ranks, stalls, quiet, warning, incomplete, blind }
     }
@@ -96,7 +108,7 @@ impl<'a> Part<'a> {
     /// What could not be seen here, where the node is `incomplete`.
     pub fn blind_spot(&self) -> String {
         let report = self.report;
-        let hidden = self.ranks.iter().filter(|rank| rank.visibility != Visibility::Observed);
+        let hidden = self.ranks.iter().filter(|rank| rank.hides_queues());
         if let Some(gap) = report.summary.as_ref().and_then(|history| history.gap.as_ref()) {
             gap.clone()
         } else if report.is_partial {
@@ -117,10 +129,49 @@ impl<'a> Part<'a> {
         self.job.and_then(|job| job.quiet_s).unwrap_or(0.0)
     }
 
-    /// When the job's traffic here ended.
+    pub fn limit_s(&self) -> Option<f64> {
+        self.job?.limit_s
+    }
+
+    /// Whether an epilog has seen the job end.
+    pub fn has_ended(&self) -> bool {
+        self.report.summary.as_ref().is_some_and(|history| history.ended.is_some())
+    }
+
+    /// When the job and its ranks were looked at.
+    pub fn seen(&self) -> Timestamp {
+        self.report.summary.as_ref().and_then(|history| history.last_seen).unwrap_or(self.report.time)
+    }
+
+    /// When the job's traffic here ended, or its calls ceased to return.
     pub fn silent_since(&self) -> Timestamp {
-        let seen = self.report.summary.as_ref().and_then(|history| history.last_seen).unwrap_or(self.report.time);
-        before(seen, self.job.and_then(|job| job.silent_s).unwrap_or(self.quiet_s()))
+        let by_traffic = self.job.filter(|job| job.basis.is_none_or(|basis| basis == Basis::Silence));
+        let since = before(self.seen(), by_traffic.and_then(|job| job.silent_s).unwrap_or(self.quiet_s()));
+        let open = self.stalls.iter().filter(|stall| stall.kind == EventKind::Quiet && stall.outcome.is_none());
+        open.map(|stall| stall.since).fold(since, Timestamp::min)
+    }
+
+    /// A summary's lack of a stall counts as progress, and so does a report that states no limit to judge it by.
+    pub fn shows_progress(&self) -> bool {
+        let Some((job, limit_s)) = self.job.zip(self.limit_s()).filter(|_| self.report.summary.is_none()) else {
+            return true;
+        };
+        matches!(job.state, JobState::Communicating | JobState::Working)
+            || job.progress_s.is_some_and(|it| it < limit_s)
+    }
+
+    /// What is missing, where it shows neither progress nor a hang.
+    pub fn why_undecided(&self) -> String {
+        let (waited, limit) = (Span::of(self.quiet_s().round()), Span::of(self.limit_s().unwrap_or_default()));
+        match self.job.map(|job| (&job.unwatched, &job.reason)) {
+            Some((Some(why), _)) => format!("its calls cannot be watched: {why}"),
+            Some((_, Some(why))) => why.clone(),
+            _ if waited < limit => {
+                format!("it has shown no progress in the {waited} that it was watched; a hang takes {limit}")
+            }
+            _ => "it has no traffic to watch, and its ranks only poll or sleep, as they may also while all is well"
+                .into(),
+        }
     }
 
     /// Whether it is shown that no rank here has worked for `seconds`, or works now where that is all there is to go by.
@@ -135,7 +186,9 @@ impl<'a> Part<'a> {
             JobState::Communicating | JobState::Working => false,
             JobState::Waiting => self.quiet_s() >= seconds,
             JobState::Suspended => true,
-            JobState::Unknown => self.ranks.iter().all(waits),
+            JobState::Unknown => {
+                self.ranks.iter().all(waits) && self.job.and_then(|job| job.progress_s).is_none_or(|it| it >= seconds)
+            }
         }
     }
 

@@ -2,8 +2,9 @@
 
 use std::fmt::Write;
 
-use super::groups;
+use super::rule::Condition;
 use super::verdict::{HostStall, Task, Verdict};
+use super::{groups, stacks};
 use model::report::text::{self, count, or_dash};
 use model::report::{JobState, Status};
 use model::units::Span;
@@ -11,24 +12,39 @@ use model::units::Span;
 /// Rows in each list.
 const ROWS: usize = 5;
 
-/// The job and what is the matter with it, such as "job 7 hangs since ...".
+/// The job and what is the matter with it, such as "job 7 has been hung for 6 min".
 pub fn finding(verdict: &Verdict) -> String {
     let tense = |now: &'static str, then: &'static str| if verdict.ended { then } else { now };
     let stuck = count(verdict.stuck, "stuck QP");
+    let lasted = verdict.waited_s.map_or(String::new(), |seconds| format!(" for {}", Span::of(seconds.round())));
+    let hung = format!("{}{lasted}", tense("has been hung", "was hung"));
+    let waited = format!("{}{lasted}", tense("has waited", "had waited"));
     let finding = match verdict.state {
-        _ if verdict.hung && verdict.stuck > 0 => format!("{}, with {stuck}", tense("hangs", "hung")),
-        _ if verdict.hung => tense("hangs", "hung").into(),
+        _ if verdict.hung && verdict.stuck > 0 => format!("{hung}, with {stuck}"),
+        _ if verdict.hung => hung,
         _ if verdict.stuck > 0 => format!("{} {stuck}", tense("has", "had")),
+        _ if verdict.condition == Condition::WaitsForStorage => format!("{waited} on storage that moves no data"),
+        _ if verdict.condition == Condition::WaitsForRank => format!("{waited} on a rank that still works or sleeps"),
+        JobState::Communicating if verdict.condition == Condition::Livelock => {
+            format!(
+                "{} traffic, but no call has returned{lasted}: a livelock, or one long transfer",
+                tense("has", "had")
+            )
+        }
+        _ if verdict.condition == Condition::Livelock => {
+            format!("{} no traffic, while every rank polls and spins: a livelock", tense("has", "had"))
+        }
         _ if verdict.since.is_some() => format!("{} held up, but is not shown to hang", tense("is", "was")),
         _ if verdict.status >= Status::Warning => format!("{} a port with a fault", tense("has", "had")),
         _ if let Some(reason) = &verdict.reason => reason.clone(),
         _ if verdict.nodes == 0 => "could not be examined".into(),
-        _ if verdict.ranks == 0 => "has no RDMA process that could be seen".into(),
+        _ if verdict.ranks == 0 => "has no rank that could be seen".into(),
+        _ if verdict.condition == Condition::Unknown => "shows neither progress nor a hang".into(),
         _ if verdict.ended => "showed no lasting stall".into(),
         JobState::Unknown => "shows no stall".into(),
         state => format!("is {state}"),
     };
-    let since = verdict.since.map_or(String::new(), |since| format!(" since {since:.0}"));
+    let since = verdict.since.map_or(String::new(), |since| format!(" (since {since:.0})"));
     let name = verdict.name.as_ref().map_or("the job".into(), |job| format!("job {job}"));
     format!("{name} {finding}{since}")
 }
@@ -41,6 +57,7 @@ fn headline(verdict: &Verdict) -> String {
     };
     let unseen = match verdict.silent.len() as u64 {
         _ if verdict.complete || verdict.reason.is_some() => String::new(),
+        0 if verdict.condition == Condition::Unknown => String::new(),
         0 => "; not all of it could be seen".into(),
         silent => format!("; nothing came from {}", count(silent, "node")),
     };
@@ -67,7 +84,25 @@ fn place(host: &str, task: Option<&String>) -> String {
     task.map_or(host.into(), |task| format!("{host} ({task})"))
 }
 
-pub fn verdict(verdict: &Verdict) -> String {
+/// A stall's victim is easily taken for its cause, and a deadlock for a fault of the fabric.
+fn advice(verdict: &Verdict) -> Option<&'static str> {
+    let has_stalled_qp = verdict.stalls.iter().any(|it| it.stall.path.is_some() || it.stall.qp_num.is_some());
+    let has_stacks = verdict.groups.iter().any(|group| group.position.is_some());
+    Some(match verdict.groups.len() {
+        _ if !verdict.suspects.is_empty() || verdict.since.is_none() => return None,
+        _ if has_stalled_qp || verdict.stuck > 0 => {
+            "No node or rank stands out. A stalled QP is often the victim: try `qpwatch fabric errors`."
+        }
+        1 if has_stacks && verdict.hung => {
+            "All ranks wait in the same call, so none stands out: check its arguments, and the order of sends and receives."
+        }
+        _ if has_stacks => "No rank stands out: compare the calls above, or see --stacks.",
+        _ => "No node or rank stands out, and no QP is stalled.",
+    })
+}
+
+/// `with_tree` puts all stacks in place of a line for each group.
+pub fn verdict(verdict: &Verdict, with_tree: bool) -> String {
     let mut out = format!("{}\n", text::plain(&headline(verdict)));
     if !verdict.tasks.is_empty() {
         let _ = writeln!(out, "{}", text::plain(&tasks(&verdict.tasks)));
@@ -75,17 +110,19 @@ pub fn verdict(verdict: &Verdict) -> String {
     if verdict.nodes > 0 && verdict.reason.is_none() {
         let watched = verdict.watched.map(|share| format!(", watched for at least {:.0}% of its time", share * 100.0));
         let when = if verdict.ended { "; at the end " } else { ": " };
-        let doing = (!verdict.groups.is_empty()).then(|| format!("{when}{}", groups::describe(&verdict.groups)));
+        let stacks = if with_tree { stacks::tree(verdict) } else { stacks::lines(verdict) };
+        let doing = (!verdict.groups.is_empty() && stacks.is_empty())
+            .then(|| format!("{when}{}", groups::describe(&verdict.groups)));
         let (ranks, nodes) = (count(verdict.ranks, "rank"), count(verdict.nodes, "node"));
         let line = format!("{ranks} on {nodes}{}{}", watched.unwrap_or_default(), doing.unwrap_or_default());
-        let _ = writeln!(out, "{}", text::plain(&line));
+        let _ = write!(out, "{}\n{}{stacks}", text::plain(&line), if stacks.is_empty() { "" } else { "\n" });
     }
     let suspects = verdict.suspects.iter();
     let suspects = suspects
         .map(|it| vec![place(&it.host, it.task.as_ref()), or_dash(it.rank), or_dash(it.pid), it.reason.clone()]);
     list(&mut out, &["SUSPECT", "RANK", "PID", "WHY"], suspects, 0);
-    if verdict.suspects.is_empty() && verdict.since.is_some() {
-        out += "\nNo node or rank stands out. A stalled QP is often the victim: try `qpwatch fabric errors`.\n";
+    if let Some(advice) = advice(verdict) {
+        let _ = writeln!(out, "\n{advice}");
     }
     let header = ["HOST", "RANK", "QP", "DEVICE", "STALL", "SINCE", "FOR", "CAUSE", "END"];
     list(&mut out, &header, verdict.stalls.iter().map(stall_row), verdict.stalls_omitted);

@@ -1,5 +1,6 @@
 //! Tells the likely culprits from the victims. A stall alone says nothing against its node.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
@@ -7,13 +8,17 @@ use serde::Serialize;
 
 use super::evidence::NoAnswer;
 use super::groups::{self, Group};
+use super::missing::Missing;
 use super::part::Part;
+use super::ranks::{Rank, Stance};
+use super::rule::Condition;
 use model::report::port::PortFault;
-use model::report::{Activity, Cause, Visibility};
+use model::report::{Activity, Cause, Status, Visibility};
 use model::units::Pid;
 
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct Suspect {
+    /// `unknown` for a rank that has gone, if nothing says where it ran.
     pub host: String,
     /// Null, like `pid`, where the node itself is the suspect.
     pub rank: Option<u32>,
@@ -22,6 +27,9 @@ pub struct Suspect {
     /// In the verdict on an array: whose suspect it is.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub task: Option<String>,
+    /// The place of the rank's group among the job's.
+    #[serde(skip)]
+    pub group: Option<usize>,
 }
 
 /// Likeliest first.
@@ -29,21 +37,27 @@ pub struct Suspect {
 enum Weight {
     PortDown,
     Stopped,
+    Gone,
     Silent,
     Blocked,
     PortErrors,
     Unresponsive,
     NotPolling,
+    InOtherCall,
     Absent,
     Polling,
 }
 
 /// What is known of the whole job.
+#[derive(Default)]
 pub struct JobContext<'a> {
+    pub ranks: &'a [Rank<'a>],
     pub groups: &'a [Group],
+    /// For each rank, the place of its group.
+    pub places: &'a [Option<usize>],
+    pub condition: Condition,
     /// Somewhere a QP stalls or the job has no traffic.
     pub held_up: bool,
-    pub suspended: bool,
 }
 
 impl JobContext<'_> {
@@ -60,7 +74,7 @@ impl JobContext<'_> {
         let waiting = self.count(crowd);
         let others = if waiting == 0 { String::new() } else { format!(" while {}", groups::doing(crowd, waiting)) };
         let odd = |activity| match activity {
-            Stopped if !self.suspended => Some(Weight::Stopped),
+            Stopped if self.condition != Condition::Suspended => Some(Weight::Stopped),
             Blocked if self.held_up => Some(Weight::Blocked),
             _ if !self.held_up || activity == crowd || waiting == 0 => None,
             _ if self.count(activity) > (waiting / 3).max(1) => None,
@@ -70,37 +84,93 @@ impl JobContext<'_> {
         let activities = [Stopped, Blocked, Computing, Io, Gpu, Sleeping, Polling].into_iter();
         activities.filter_map(|activity| Some((activity, (odd(activity)?, others.clone())))).collect()
     }
+
+    /// For a rank whose stack is known. `crowd` is the largest group that waits in communication.
+    fn by_position(&self, rank: &Rank, group: &Group, crowd: Option<&Group>) -> Option<(Weight, String)> {
+        let place = group.place().map_or(String::new(), |place| format!(" in {place}"));
+        let others = crowd.filter(|crowd| !std::ptr::eq(*crowd, group));
+        let beside = others.map_or(String::new(), |crowd| {
+            let verb = if crowd.ranks == 1 { "waits" } else { "wait" };
+            format!(" while {} {verb} in {}", crowd.ranks, crowd.call.as_deref().unwrap_or("a call"))
+        });
+        let is_few = |crowd: &Group| {
+            group.ranks <= (crowd.ranks / 3).max(1)
+                && (group.ranks < crowd.ranks || group.suspicion() > crowd.suspicion())
+        };
+        let is_waited_for = others.is_some() && self.condition != Condition::Livelock;
+        let (weight, what) = match rank.stance {
+            Stance::Stopped if self.condition != Condition::Suspended => (Weight::Stopped, "is stopped"),
+            _ if self.condition.status() < Status::Warning => return None,
+            _ if self.condition == Condition::Livelock && rank.process.sends => (Weight::NotPolling, "keeps sending"),
+            Stance::WaitsForStorage => (Weight::Blocked, "waits for storage"),
+            Stance::Works if is_waited_for => match rank.process.activity {
+                Some(Activity::Io) => (Weight::NotPolling, "does file I/O"),
+                _ => (Weight::NotPolling, "computes"),
+            },
+            Stance::Sleeps if is_waited_for => (Weight::NotPolling, "sleeps"),
+            _ if matches!(self.condition, Condition::WaitsForRank | Condition::WaitsForStorage) => return None,
+            Stance::Waits(kind) if !kind.communicates() && others.is_some() => (Weight::NotPolling, "waits"),
+            _ if others.is_some_and(is_few) => (Weight::InOtherCall, "is"),
+            _ => return None,
+        };
+        Some((weight, format!("{what}{place}{beside}")))
+    }
+
+    fn of_ranks(&self) -> Vec<(Weight, Suspect)> {
+        let unusual_activities = self.unusual_activities();
+        let by_activity = |rank: &Rank| {
+            let activity = rank.process.activity?;
+            let (weight, others) = unusual_activities.get(&activity)?;
+            let library = rank.process.library.as_ref().map_or(String::new(), |library| format!(" in {library}"));
+            Some((*weight, format!("{}{library}{others}", groups::verb(activity, 1))))
+        };
+        let communicates = |group: &&Group| {
+            group.activity != Activity::Stopped && group.position.as_ref().is_some_and(|it| it.kind.communicates())
+        };
+        let crowd = self.groups.iter().find(communicates);
+        let suspect = |(rank, &place): (&Rank, &Option<usize>)| {
+            let found = match place.map(|place| &self.groups[place]).filter(|group| group.position.is_some()) {
+                Some(group) => self.by_position(rank, group, crowd),
+                None => by_activity(rank),
+            };
+            let is_unresponsive =
+                rank.process.visibility == Visibility::Unresponsive && self.condition != Condition::Suspended;
+            let (weight, reason) =
+                found.or(is_unresponsive.then(|| (Weight::Unresponsive, "does not answer".into())))?;
+            let (number, pid) = (rank.process.rank, Some(rank.process.pid));
+            Some((weight, Suspect { rank: number, pid, group: place, ..of_node(rank.part.host(), reason) }))
+        };
+        self.ranks.iter().zip(self.places).filter_map(suspect).collect()
+    }
+}
+
+fn of_node(host: &str, reason: String) -> Suspect {
+    Suspect { host: host.into(), rank: None, pid: None, reason, task: None, group: None }
 }
 
 /// `silent` has each host that gave no report, with the reason.
-pub fn find(parts: &[Part], silent: &[(String, NoAnswer)], context: &JobContext) -> Vec<Suspect> {
-    let unusual_activities = context.unusual_activities();
-    let mut found = Vec::new();
-    let node = |host: &str, reason: String| Suspect { host: host.into(), rank: None, pid: None, reason, task: None };
+pub fn find(parts: &[Part], silent: &[(String, NoAnswer)], missing: &Missing, context: &JobContext) -> Vec<Suspect> {
+    let mut found = context.of_ranks();
     let blamed = silent.iter().filter(|(_, no_answer)| no_answer.blames_node);
-    found.extend(blamed.map(|(host, no_answer)| (Weight::Silent, node(host, no_answer.reason.clone()))));
+    found.extend(blamed.map(|(host, no_answer)| (Weight::Silent, of_node(host, no_answer.reason.clone()))));
     for part in parts {
         if let Some((weight, reason)) = link_fault(part) {
-            found.push((weight, node(part.host(), reason)));
+            found.push((weight, of_node(part.host(), reason)));
         } else if part.is_empty() && !part.blind && context.held_up {
-            found.push((Weight::Absent, node(part.host(), "has no RDMA process of the job".into())));
-        }
-        for rank in &part.ranks {
-            let (weight, reason) =
-                match rank.activity.and_then(|activity| Some((activity, unusual_activities.get(&activity)?))) {
-                    Some((activity, (weight, others))) => {
-                        let library = rank.library.as_ref().map_or(String::new(), |library| format!(" in {library}"));
-                        (*weight, format!("{}{library}{others}", groups::verb(activity, 1)))
-                    }
-                    None if rank.visibility == Visibility::Unresponsive && !context.suspended => {
-                        (Weight::Unresponsive, "does not answer".into())
-                    }
-                    None => continue,
-                };
-            found.push((weight, Suspect { rank: rank.rank, pid: Some(rank.pid), ..node(part.host(), reason) }));
+            found.push((Weight::Absent, of_node(part.host(), "has no process of the job".into())));
         }
     }
-    found.sort_by_key(|(weight, suspect)| (*weight, suspect.rank));
+    // While some rank still works, those that have gone may simply have finished.
+    if matches!(context.condition, Condition::Hung | Condition::HeldUp | Condition::Livelock) {
+        found.extend(missing.gone.iter().map(|gone| {
+            let reason = if gone.pid.is_some() { "has exited" } else { "has exited, or never started" };
+            let suspect = of_node(gone.host.unwrap_or("unknown"), reason.into());
+            (Weight::Gone, Suspect { rank: Some(gone.rank), pid: gone.pid, ..suspect })
+        }));
+    }
+    let has_stack = |place: &usize| context.groups[*place].position.is_some();
+    // The groups come largest first.
+    found.sort_by_key(|(weight, suspect)| (*weight, Reverse(suspect.group.filter(has_stack)), suspect.rank));
     found.into_iter().map(|(_, suspect)| suspect).collect()
 }
 

@@ -1,5 +1,7 @@
 //! The merge, from reports as nodes print them to the verdict as people read it.
 
+mod calls;
+
 use serde_json::{Value, json};
 
 use super::evidence::Evidence;
@@ -66,7 +68,7 @@ fn suspects(verdict: &Verdict) -> Vec<(&str, Option<u32>)> {
 fn a_hung_job_names_its_odd_ranks_and_silent_nodes_likeliest_first() {
     let odd = node(3, "waiting", 600.0, &["polling", "sleeping", "polling", "polling"]);
     let nodes = [stuck(waiting(1), 900.0, "retransmitting"), waiting(2), odd, node(4, "suspended", 0.0, &["stopped"])];
-    insta::assert_snapshot!(print::verdict(&try_merge(&nodes, "n[1-5]", None).unwrap()));
+    insta::assert_snapshot!(print::verdict(&try_merge(&nodes, "n[1-5]", None).unwrap(), false));
 }
 
 #[test]
@@ -165,7 +167,7 @@ fn ten_thousand_nodes_in_trouble_fit_one_screen() {
         (0..10_000).map(|number| stuck(node(number, "waiting", 600.0, &["blocked"]), 9.0, "unknown")).collect();
     let found = verdict(&nodes);
     assert_eq!((found.stuck, found.stalls.len(), found.stalls_omitted), (10_000, 1000, 9000));
-    assert!(print::verdict(&found).lines().count() <= 24);
+    assert!(print::verdict(&found, false).lines().count() <= 24);
 }
 
 #[test]
@@ -173,10 +175,10 @@ fn a_task_that_works_hides_none_that_hangs() {
     let busy = relabel(node(1, "communicating", 0.0, &["polling"]), r#""job":"7","job_alias":"7_2""#);
     let hung = relabel(node(2, "waiting", 600.0, &["polling", "stopped"]), r#""job":"8","job_alias":"7_1""#);
     let nodes = [busy, hung];
-    insta::assert_snapshot!(print::verdict(&verdict_on("7", &nodes)));
+    insta::assert_snapshot!(print::verdict(&verdict_on("7", &nodes), false));
     assert_eq!((verdict(&nodes).hung, verdict(&nodes).job), (true, Some("7".into())));
-    assert!(print::verdict(&verdict_on("7_2", &nodes)).starts_with("OK: job 7_2 is communicating"));
-    assert!(print::verdict(&verdict_on("8", &nodes)).starts_with("CRITICAL: job 8 hangs"));
+    assert!(print::verdict(&verdict_on("7_2", &nodes), false).starts_with("OK: job 7_2 is communicating"));
+    assert!(print::verdict(&verdict_on("8", &nodes), false).starts_with("CRITICAL: job 8 has been hung"));
 }
 
 #[test]
@@ -196,7 +198,7 @@ fn a_node_that_could_not_search_for_the_job_is_not_taken_to_be_free_of_it() {
                "findings": [{"status": "unknown", "blind": true, "text": text}]})
     };
     let beside = |text| verdict(&[node(1, "communicating", 0.0, &["polling"]), empty(text)]);
-    assert_eq!(beside("job 9912 has no UCX or RDMA process here").status, Status::Ok);
+    assert_eq!(beside("job 9912 has no rank here").status, Status::Ok);
     let found = beside("the node has not been searched yet");
     assert_eq!(found.status, Status::Unknown);
     assert!(found.notes[0].starts_with("the node has not been searched yet on 1 node, such as n2"), "{found:?}");

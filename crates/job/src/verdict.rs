@@ -5,6 +5,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::groups::Group;
+use super::rule::Condition;
 use super::summary::Stall;
 use super::suspects::Suspect;
 use model::report::{JobState, Status};
@@ -28,8 +29,15 @@ pub struct Verdict {
     pub complete: bool,
     /// Why nothing of the job could be seen, as the end of a sentence that begins with the job.
     pub reason: Option<String>,
-    /// The job has been quiet, with no rank working on any node that answered.
+    /// No rank moves, on any node that answered.
     pub hung: bool,
+    /// It is hung, all of it was seen, and nothing outside the job could set it moving.
+    pub certain: bool,
+    pub condition: Condition,
+    /// For how many seconds the wait has lasted that `condition` speaks of.
+    pub waited_s: Option<f64>,
+    /// How many ranks its launcher started.
+    pub size: Option<u32>,
     /// Every report is a summary, so the verdict is of the job as it was last seen.
     pub ended: bool,
     pub state: JobState,
@@ -43,7 +51,7 @@ pub struct Verdict {
     pub silent: Vec<String>,
     /// Likeliest first; empty when the evidence points nowhere.
     pub suspects: Vec<Suspect>,
-    /// The ranks by what they do, largest group first.
+    /// The ranks by where they are, largest group first.
     pub groups: Vec<Group>,
     /// How many QPs are stuck, or were at the end.
     pub stuck: u64,

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::readings::{ActivityReading, AdapterFault, PortReading};
+use crate::readings::{ActivityReading, AdapterFault, CallReading, PortReading, RankFacts};
 use crate::report::{Finding, KernelQp, TreeAccess, Workload};
 use crate::units::{Pid, QpNum};
 
@@ -21,6 +21,7 @@ pub enum Evidence {
     /// A read of the process's tree has not come back.
     Silent(ProcId),
     Activity(ProcId, ActivityReading),
+    Call(ProcId, CallReading),
     Ports(Vec<PortReading>),
     AdapterFault(AdapterFault),
     /// Every QP that the kernel shows on a device.
@@ -42,6 +43,7 @@ pub struct Facts {
     pub owner: Workload,
     pub command: Option<String>,
     pub rank: Option<u32>,
+    pub as_rank: RankFacts,
     /// Whether a UCX library is mapped, or may be.
     pub ucx: bool,
     /// Whether it also has a library that makes QPs of its own, such as NCCL.

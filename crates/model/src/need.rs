@@ -36,12 +36,15 @@ pub enum Read {
     /// Every queue that is listed.
     Sweep,
     Activity,
+    /// The call that it is inside.
+    Call,
     /// Which queues there are.
     Listing,
 }
 
 impl Read {
-    pub const ALL: [Self; 5] = [Self::Suspects, Self::KernelQps, Self::Sweep, Self::Activity, Self::Listing];
+    pub const ALL: [Self; 6] =
+        [Self::Suspects, Self::KernelQps, Self::Sweep, Self::Activity, Self::Call, Self::Listing];
 
     /// Whether the process's source does it. A source takes one request at a time.
     pub fn is_of_queues(self) -> bool {
@@ -58,4 +61,13 @@ pub struct Suspects {
     pub sample: Vec<u32>,
     /// One of them has changed, as it would if it were being closed.
     pub may_be_closing: bool,
+}
+
+/// What `Read::Call` is for.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum CallQuestion {
+    /// Unwind its stacks, and watch the call that it is inside.
+    Locate,
+    /// Whether that call has returned.
+    Check { with_lines: bool },
 }

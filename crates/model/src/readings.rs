@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::port_counters::{self, Role};
-use crate::report::Activity;
+use crate::report::{Activity, CallKind, Position};
 
 /// One port, as sysfs showed it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -154,9 +154,70 @@ pub struct ActivityReading {
     pub library: Option<String>,
     /// The evidence in a few words; for `Unknown`, the reason and the remedy.
     pub detail: String,
+    /// Its only work is in system calls, as is a spin on `sched_yield`.
+    #[serde(default)]
+    pub works_only_in_kernel: bool,
+    /// One thread both polls and runs the program's own code.
+    #[serde(default)]
+    pub spins: bool,
+    /// One of its TCP sockets has moved data since the last reading.
+    #[serde(default)]
+    pub moves_tcp: bool,
+    #[serde(default)]
+    pub traced: bool,
+}
+
+/// What a process's libraries and its launcher say of it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RankFacts {
+    /// For a rank of a parallel job: how many there are in all, and on this node.
+    pub size: Option<u32>,
+    pub local_size: Option<u32>,
+    /// It has a library whose calls are worth watching, and the site allows that.
+    pub has_calls: bool,
+    pub has_gpu_runtime: bool,
+}
+
+/// What was learned of the call that a rank is inside.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CallReading {
+    /// Its stacks were unwound anew, so this is about another call than the last reading was.
+    pub is_new: bool,
+    /// Without lines in a new reading. Otherwise with them, if they were asked for.
+    pub position: Option<Position>,
+    pub sign: CallSign,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum CallSign {
+    /// No watched call has returned since the last reading.
+    NoReturn,
+    /// Nor has one now, but it copies or reduces data.
+    Copying,
+    Returned(CallKind),
+    /// It was not found inside any one call.
+    NoCall,
+    /// With the reason and the remedy.
+    Unwatched(String),
 }
 
 impl ActivityReading {
+    /// With no sign of work or traffic.
+    pub fn new(activity: Activity, detail: String) -> Self {
+        Self {
+            activity,
+            works: false,
+            gpu: false,
+            library: None,
+            detail,
+            works_only_in_kernel: false,
+            spins: false,
+            moves_tcp: false,
+            traced: false,
+        }
+    }
+
     /// Whether it is UCX that polls. A thread that polls in NCCL or libfabric collects none of UCX's completions.
     pub fn polls_ucx(&self) -> bool {
         self.activity == Activity::Polling && self.library.as_deref().is_some_and(is_ucx)

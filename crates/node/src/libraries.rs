@@ -36,7 +36,7 @@ const KNOWN: &[(Kind, &str)] = &[
         "libucs libucc libhcoll libsharp libibverbs librdmacm libmlx4 libmlx5 librxe libsiw libefa libirdma \
          libbnxt_re libhfi1verbs libcxgb4 libqedr libhns liberdma libmana libmpi libmpich libmpicxx libmpifort \
          liboshmem libopen mca libmca_common libfabric libmlx libverbs librxm libpsm2 libpsm3 libnccl librccl libccl \
-         libnvshmem",
+         libnvshmem libpmix libpmi libpmi2 libgloo",
     ),
     (Kind::Gpu, "libcuda libcudart libamdhip64 libhsa libhsakmt libze"),
     (Kind::Barrier, "libgomp libomp libiomp5 libnvomp"),
@@ -56,7 +56,7 @@ pub struct Library {
 
 impl Library {
     /// Wheels rename a library to `libucs-14c218c5.so.0.0.0`, and an upgrade leaves it `(deleted)`.
-    fn at(path: &str) -> Self {
+    pub fn at(path: &str) -> Self {
         let file = path.trim_end_matches(" (deleted)").rsplit(['/', ':']).next().unwrap_or_default();
         let name = file.split(['.', '-']).next().unwrap_or_default();
         if !file.contains(".so") && !file.starts_with('[') {
@@ -71,6 +71,10 @@ impl Library {
 
     pub fn is_ucx(&self) -> bool {
         self.name.as_deref().is_some_and(is_ucx)
+    }
+
+    pub fn is_mpi(&self) -> bool {
+        self.name.as_deref().is_some_and(|name| matches!(name.split('_').next(), Some("libmpi" | "libmpich")))
     }
 
     pub fn communicates(&self) -> bool {

@@ -1,10 +1,11 @@
 //! The small files of `/proc`, read with few system calls: these are read for every thread of every rank.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{IoSliceMut, Read};
 use std::path::Path;
 use std::time::Duration;
 
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use procfs::FromRead;
 
 use model::units::Pid;
@@ -60,6 +61,8 @@ pub struct Stat {
     flags: u32,
     /// Counted in clock ticks, so a thread that wakes only briefly shows none.
     pub cpu: Duration,
+    /// That of the children that it has waited for.
+    pub children_cpu: Duration,
     /// In clock ticks from boot.
     pub start: u64,
     /// Changes when it loads a library or starts to use one.
@@ -81,13 +84,14 @@ impl Stat {
 
     fn parse(line: &str) -> Option<Self> {
         let stat = procfs::process::Stat::from_read(line.as_bytes()).ok()?;
-        let cpu_ticks = stat.utime + stat.stime;
+        let time = |ticks: u64| Duration::from_millis(ticks * 1000 / procfs::ticks_per_second());
         Some(Self {
             command: stat.comm,
             state: stat.state,
             parent: stat.ppid as u32,
             flags: stat.flags,
-            cpu: Duration::from_millis(cpu_ticks * 1000 / procfs::ticks_per_second()),
+            cpu: time(stat.utime + stat.stime),
+            children_cpu: time((stat.cutime + stat.cstime) as u64),
             start: stat.starttime,
             size: Size { virtual_bytes: stat.vsize, threads: stat.num_threads },
             image: [stat.starttime, stat.startcode],
@@ -136,6 +140,20 @@ impl Task {
 
     pub fn read(self, file: &str) -> std::io::Result<String> {
         read(self.path(file))
+    }
+
+    /// At most `length` bytes of its memory: a read stops where the mapping ends.
+    pub fn peek(self, address: u64, length: usize) -> Vec<u8> {
+        let mut bytes = vec![0; length];
+        let remote = [RemoteIoVec { base: address as usize, len: length }];
+        let thread = nix::unistd::Pid::from_raw(self.tid as i32);
+        let read = process_vm_readv(thread, &mut [IoSliceMut::new(&mut bytes)], &remote);
+        bytes.truncate(read.unwrap_or(0));
+        bytes
+    }
+
+    pub fn peek_word(self, address: u64) -> Option<u64> {
+        self.peek(address, size_of::<u64>()).first_chunk().copied().map(u64::from_ne_bytes)
     }
 
     /// The letter that `ps` shows.

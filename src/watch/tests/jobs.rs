@@ -65,6 +65,31 @@ fn a_pause_that_it_came_back_from_doubles_the_patience() {
 }
 
 #[test]
+fn work_is_no_pause_and_a_long_pause_is_capped_and_then_forgotten() {
+    let quiet_events_after = |pause: f64, activity, traffic_since: f64, silence: f64| {
+        let mut rig = job(settings(), Transport::RcMlx5);
+        rig.activity = activity;
+        rig.run(pause);
+        rig.activity = Activity::Polling;
+        rig.run_with(traffic_since, |rig| rig.exchange(0));
+        rig.events.clear();
+        rig.run(silence);
+        rig.kinds()
+    };
+    assert_eq!(quiet_events_after(900.0, Activity::Computing, 3.0, 70.0), [Quiet]);
+    assert_eq!(quiet_events_after(900.0, Activity::Polling, 3.0, 250.0), [Quiet]);
+    assert_eq!(quiet_events_after(900.0, Activity::Polling, 730.0, 70.0), [Quiet]);
+}
+
+#[test]
+fn a_job_that_fell_silent_before_the_daemon_started_is_quiet() {
+    let mut rig = Rig::with(settings()).real();
+    rig.add(1, Transport::RcMlx5);
+    rig.run(70.0);
+    assert_eq!(rig.kinds(), [Quiet]);
+}
+
+#[test]
 fn work_suspension_and_services_are_never_quiet() {
     for activity in [Activity::Computing, Activity::Io] {
         let mut rig = job(settings(), Transport::RcMlx5);
@@ -184,7 +209,7 @@ fn sending(packets_a_second: u64) -> impl Fn(&mut Rig) {
 fn a_trickle_on_its_port_leaves_a_job_unknown_and_the_report_incomplete() {
     let mut rig = without_ucx();
     rig.run_with(30.0, sending(50));
-    let asked = rig.watch.detector().report(rig.now, &Scope { uid: None, job: Some("9912".into()) }, false);
+    let asked = rig.watch.report(rig.now, &Scope { uid: None, job: Some("9912".into()) }, false);
     assert_eq!((state(&rig), rig.report().status, asked.status), (JobState::Unknown, Status::Ok, Status::Unknown));
     rig.run(200.0);
     assert_eq!(rig.kinds(), []);

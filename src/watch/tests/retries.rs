@@ -5,7 +5,7 @@ use fake_vfs::{SendQueue, Transport};
 use super::rig::{ID, Rig, port};
 use crate::config::WatchSettings;
 use model::evidence::{Access, Evidence, Facts, ProcId};
-use model::report::EventKind::{Lost, Recovered, Stuck, Unconfirmed};
+use model::report::EventKind::{Lost, Quiet, Recovered, Stuck, Unconfirmed};
 use model::report::{Activity, Cause, QpState, Status};
 use model::units::{Pid, Span, Time};
 
@@ -122,6 +122,7 @@ fn a_receiver_without_buffers_is_a_warning_until_quiet_after_however_busy_the_po
         assert_eq!((rig.kinds(), rig.events[0].cause), (vec![Unconfirmed], Some(Cause::ReceiverNotReady)));
         assert_eq!((rig.report().status, rig.report().complete), (Status::Warning, true));
         rig.run_with(15.0, refusing);
-        assert_eq!(rig.kinds(), [Unconfirmed, Stuck]);
+        let kinds = rig.kinds().into_iter().filter(|kind| *kind != Quiet);
+        assert_eq!(kinds.collect::<Vec<_>>(), [Unconfirmed, Stuck]);
     }
 }

@@ -11,9 +11,12 @@ use crate::config::WatchSettings;
 use crate::watch::{Input, Order, Planner, Watch};
 use detect::Rules;
 use model::evidence::{Access, Evidence, Facts, ProcId};
+use model::need::CallQuestion;
 use model::observation::Trouble;
-use model::readings::{ActivityReading, PortReading};
-use model::report::{Activity, Event, EventKind, KernelQp, QpState, Report, Scope, TreeAccess, Workload};
+use model::readings::{ActivityReading, CallReading, CallSign, PortReading, RankFacts};
+use model::report::{
+    Activity, CallKind, Event, EventKind, KernelQp, Position, QpState, Report, Scope, TreeAccess, Workload,
+};
 use model::units::{Pid, QpNum, Span, Time};
 use sources::ucx::Session;
 use sources::{ReadResult, Reader};
@@ -28,6 +31,10 @@ pub struct Rig {
     pub now: Time,
     pub facts: Facts,
     pub activity: Activity,
+    /// Its work is all in system calls.
+    pub yields: bool,
+    /// The call that each rank is found in, and what watching it shows.
+    pub call: (CallKind, CallSign),
     pub ports: Vec<PortReading>,
     pub kernel: Vec<KernelQp>,
     pub events: Vec<Event>,
@@ -91,6 +98,7 @@ impl Rig {
             owner: Workload { uid: 1001, job: Some("9912".into()), ..Workload::default() },
             command: Some("lmp".into()),
             rank: Some(3),
+            as_rank: RankFacts::default(),
             ucx: false,
             other_rdma: false,
             devices: Vec::new(),
@@ -106,6 +114,8 @@ impl Rig {
             now,
             facts,
             activity: Activity::Polling,
+            yields: false,
+            call: (CallKind::Running, CallSign::NoCall),
             ports,
             kernel,
             events,
@@ -251,20 +261,32 @@ impl Rig {
                 *number,
                 self.kernel.iter().find(|qp| qp.qp_num == *number).cloned(),
             ),
+            Order::Call(id, _, question) => {
+                let (kind, sign) = self.call.clone();
+                let position = Position { kind, call: Some("MPI_Recv".into()), library: None, frames: Vec::new() };
+                let position = (*question != CallQuestion::Check { with_lines: false }).then_some(position);
+                Evidence::Call(*id, CallReading { is_new: *question == CallQuestion::Locate, position, sign })
+            }
             Order::Activity(id, _) => {
                 let activity = self.activity;
                 let (works, gpu) = (matches!(activity, Activity::Computing | Activity::Io), activity == Activity::Gpu);
                 let library = (activity == Activity::Polling).then(|| "libucp".into());
                 Evidence::Activity(
                     *id,
-                    ActivityReading { activity, works, gpu, library, detail: "as the test says".into() },
+                    ActivityReading {
+                        works,
+                        gpu,
+                        library,
+                        works_only_in_kernel: self.yields,
+                        ..ActivityReading::new(activity, "as the test says".into())
+                    },
                 )
             }
         })
     }
 
     pub fn report(&self) -> Report {
-        self.watch.detector().report(self.now, &Scope::default(), true)
+        self.watch.report(self.now, &Scope::default(), true)
     }
 
     pub fn state(&self, at: usize) -> QpState {

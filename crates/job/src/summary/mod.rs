@@ -9,7 +9,7 @@ use jiff::{SignedDuration, Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::groups;
+use super::groups::{self, Member};
 use model::report::{
     Activity, Cause, Event, EventKind, Job, JobState, Port, Process, SCHEMA, Visibility, Workload, text,
 };
@@ -191,6 +191,10 @@ impl Summary {
         self.drop_pauses();
     }
 
+    fn open_silences(&mut self) -> impl Iterator<Item = &mut Stall> {
+        self.summary.stalls.iter_mut().filter(|stall| stall.kind == EventKind::Quiet && stall.outcome.is_none())
+    }
+
     /// No event ends a QP's error. A job that goes on without the QP no longer waits for it.
     fn end_qp_errors(&mut self, time: Timestamp) {
         let lasting = self.summary.stalls.iter_mut().filter(|stall| stall.outcome.is_none());
@@ -208,6 +212,7 @@ impl Summary {
 
     /// Takes a look at the job, which stands for the `covered` time since the previous one.
     /// While the job is `thinning`, the picture of its ranks from before they began to exit is kept.
+    /// So is that of a hang, until the job moves again.
     pub fn observe(
         &mut self,
         now: Timestamp,
@@ -244,7 +249,13 @@ impl Summary {
         if job.is_some_and(|job| job.state == JobState::Communicating) {
             self.end_qp_errors(now);
         }
-        if !thinning {
+        // A daemon that was restarted raises no `resumed` for the silence of the one before it.
+        if job.is_some_and(|job| matches!(job.state, JobState::Communicating | JobState::Working)) {
+            self.open_silences().for_each(|stall| stall.outcome = Some(EventKind::Resumed));
+        }
+        let holds_a_hang = self.jobs.iter().any(|job| job.quiet) && self.open_silences().next().is_some();
+        let shows_less = ranks.len().min(MOST_PROCESSES) < self.processes.len() || !job.is_some_and(|job| job.quiet);
+        if !(thinning || holds_a_hang && shows_less) {
             self.summary.last_seen = Some(now);
             self.jobs = job.into_iter().cloned().collect();
             let kept = |rank: &&Process| Process { kernel_qps: Vec::new(), coverage: None, ..(*rank).clone() };
@@ -273,7 +284,12 @@ impl Summary {
             let cause = stall.cause.map_or(String::new(), |cause| format!(" (cause {cause})"));
             add(format!("{}{qp}{rank} for {} from {:.0}{cause}", stall.kind, Span::of(stall.stalled_s), stall.since));
         }
-        let groups = groups::count(self.processes.iter().map(|rank| (rank.activity, rank.library.as_deref())));
+        let member = |process| Member {
+            host: &self.host,
+            process,
+            position: self.jobs.first().and_then(|job| job.position_of(process)),
+        };
+        let (groups, _) = groups::count(self.processes.iter().map(member));
         if !groups.is_empty() {
             add(format!("at the end {}", groups::describe(&groups)));
         }
@@ -336,6 +352,22 @@ mod tests {
 
         let resumed = Event::new(EventKind::Resumed, Timestamp::from_second(30).unwrap(), "n1", String::new());
         assert!(after([error, resumed]).summary.stalls[0].recovered());
+    }
+
+    #[test]
+    fn the_picture_of_a_hang_outlasts_a_restart_and_the_ranks_exits_but_not_new_progress() {
+        let mut summary = after([Event::new(EventKind::Quiet, Timestamp::UNIX_EPOCH, "n1", String::new())]);
+        let rank = serde_json::json!({"pid": 7, "uid": 1001, "visibility": "observed"});
+        let rank: Process = serde_json::from_value(rank).unwrap();
+        let mut kept = |state, quiet, ranks| {
+            let job = Job { state, quiet, ..Job::default() };
+            summary.observe(Timestamp::UNIX_EPOCH, Duration::ZERO, Some(&job), &vec![&rank; ranks], false);
+            (summary.jobs[0].quiet, summary.processes.len(), summary.summary.stalls[0].recovered())
+        };
+        assert_eq!(kept(JobState::Waiting, true, 3), (true, 3, false));
+        assert_eq!(kept(JobState::Waiting, false, 3), (true, 3, false));
+        assert_eq!(kept(JobState::Waiting, true, 1), (true, 3, false));
+        assert_eq!(kept(JobState::Working, false, 1), (false, 1, true));
     }
 
     #[test]

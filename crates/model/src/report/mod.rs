@@ -5,6 +5,7 @@ pub mod explanation;
 pub mod json;
 pub mod legacy;
 pub mod port;
+pub mod position;
 pub mod print;
 pub mod text;
 mod words;
@@ -17,6 +18,7 @@ use serde::{Deserialize, Serialize};
 pub use self::event::{Event, EventKind};
 pub use self::explanation::Explanation;
 pub use self::port::Port;
+pub use self::position::Position;
 pub use self::words::*;
 pub use self::workload::Workload;
 use crate::units::{Pid, QpNum};
@@ -133,9 +135,45 @@ pub struct Job {
     pub silent_s: Option<f64>,
     /// Why the state is unknown.
     pub reason: Option<String>,
+    /// For how many seconds it must wait to count as hung. Absent for a service.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub limit_s: Option<f64>,
+    /// Present once it has waited for that long.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub basis: Option<Basis>,
+    /// Seconds since the last sign of progress: traffic, a call that returned, or work.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub progress_s: Option<f64>,
+    /// It has used RDMA, and for `limit_s` has had neither traffic nor a call that returned.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub ceased: bool,
+    /// Why a rank's calls cannot be watched.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unwatched: Option<String>,
+    /// How many ranks its launcher started in all, and on this node.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub size: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub local_size: Option<u32>,
+    /// The ranks that were seen here, and have gone.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub exited: Vec<ExitedRank>,
+    /// Each distinct position of its ranks, once.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub positions: Vec<Position>,
 }
 
-/// A process that uses UCX or an RDMA device.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct ExitedRank {
+    pub rank: u32,
+    pub pid: Pid,
+}
+
+fn is_false(value: &bool) -> bool {
+    !value
+}
+
+/// A rank of a parallel job, or a process that uses UCX or an RDMA device.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Process {
     pub pid: Pid,
@@ -164,6 +202,24 @@ pub struct Process {
     /// QPs that the kernel shows for it and UCX does not.
     #[serde(default)]
     pub kernel_qps: Vec<KernelQp>,
+    /// Where it is, as an index into its job's `positions`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub position: Option<usize>,
+    /// For how many seconds its call is known not to have returned.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub waited_s: Option<f64>,
+    /// A thread or a child computes, copies or moves file data.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub works: bool,
+    /// One thread both polls and runs the program's own code.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub spins: bool,
+    /// It has traffic of its own, over RDMA or TCP.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub sends: bool,
+    /// A debugger or a tracer is attached to it.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub traced: bool,
 }
 
 /// How a process is read, and how fresh the reading is.
@@ -239,6 +295,24 @@ pub struct Scope {
 impl Scope {
     pub fn covers(&self, owner: &Workload) -> bool {
         self.uid.is_none_or(|uid| uid == owner.uid) && self.job.as_deref().is_none_or(|job| owner.is_called(job))
+    }
+}
+
+impl Job {
+    /// `rank` is one of this job's, in the same report.
+    pub fn position_of(&self, rank: &Process) -> Option<&Position> {
+        self.positions.get(rank.position?)
+    }
+}
+
+impl Process {
+    /// Whether it may have QPs that are not seen.
+    pub fn hides_queues(&self) -> bool {
+        match self.visibility {
+            Visibility::Observed | Visibility::Stale => false,
+            Visibility::NoUcx => !self.devices.is_empty(),
+            _ => true,
+        }
     }
 }
 

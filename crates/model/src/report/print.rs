@@ -54,8 +54,11 @@ pub fn report(report: &Report, all: bool) -> String {
     let header = ["STATE", "ID", "QP", "DEVICE", "COMMAND", "JOB", "RANK", "FOR", "WHY"];
     section(&header, qps.len(), &mut qps.iter().map(|qp| qp_row(qp, processes.get(&qp.pid).copied())));
 
-    let mut unseen: Vec<_> =
-        report.processes.iter().filter(|process| all || process.visibility != Visibility::Observed).collect();
+    let mut unseen: Vec<_> = report
+        .processes
+        .iter()
+        .filter(|process| all || process.hides_queues() || process.visibility == Visibility::Stale)
+        .collect();
     unseen.sort_by_key(|process| matches!(process.visibility, Visibility::Observed | Visibility::Stale));
     section(
         &["PROCESS", "PID", "COMMAND", "JOB", "RANK", "ACTIVITY", "NOTE"],

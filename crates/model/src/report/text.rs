@@ -36,8 +36,13 @@ pub fn or_dash(value: Option<impl ToString>) -> String {
 
 /// Columns without borders. Every cell is made plain.
 pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    columns([header.iter().map(|title| title.to_string()).collect()].into_iter().chain(rows))
+}
+
+/// The same without a header.
+pub fn columns(rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let mut table = comfy_table::Table::new();
-    table.load_style(comfy_table::presets::NOTHING).set_header(header);
+    table.load_style(comfy_table::presets::NOTHING);
     for row in rows {
         table.add_row(row.iter().map(|cell| plain(cell)));
     }

@@ -70,3 +70,33 @@ words! {
     /// Whether counters are read from the process's memory or from its files.
     Method, "kebab-case" { Direct, Vfs }
 }
+
+words! {
+    /// What kind of call a rank is inside.
+    CallKind, "kebab-case" {
+        /// It returns once other ranks have done their part: `MPI_Recv`.
+        Communication,
+        /// A call into a GPU runtime.
+        Gpu,
+        /// Any other call into a communication library, which a program may repeat while it hangs: `MPI_Test`.
+        Poll,
+        /// The program's own sleep.
+        Sleep,
+        /// A wait for a file, a pipe, a lock, a child, or another job.
+        Wait,
+        /// None: it runs its own code.
+        Running,
+    }
+}
+
+words! {
+    /// What shows that a job has only waited for long enough.
+    Basis, "kebab-case" {
+        /// No rank's call has returned, and there was no traffic.
+        Calls,
+        /// No rank's call has returned, but its traffic cannot be seen.
+        CallsOnly,
+        /// Its RDMA traffic has ceased.
+        Silence,
+    }
+}

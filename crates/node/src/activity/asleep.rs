@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::descriptors::{Descriptors, Source};
 use super::verdict::{Doing, Sign};
-use super::{file_wait, stack};
+use super::{file_wait, origin};
 use crate::libraries::{CodeMap, Kind, Library};
 use crate::proc::Task;
 
@@ -17,7 +17,6 @@ const MAX_POLLED: u64 = 1 << 20;
 pub struct Call {
     pub number: i64,
     pub arguments: [u64; 2],
-    stack_pointer: u64,
 }
 
 enum Wait {
@@ -33,7 +32,7 @@ impl Call {
         let (number, rest) = line.split_once(' ')?;
         let hex = |word: &str| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok();
         let words: Vec<_> = rest.split_whitespace().map_while(hex).collect();
-        Some(Self { number: number.parse().ok()?, arguments: *words.first_chunk()?, stack_pointer: *words.get(6)? })
+        Some(Self { number: number.parse().ok()?, arguments: *words.first_chunk()? })
     }
 
     fn wait(&self, task: Task) -> Option<Wait> {
@@ -70,7 +69,7 @@ impl Call {
 
     fn poll_entries(&self, task: Task) -> Vec<libc::pollfd> {
         let [address, count] = self.arguments;
-        let bytes = stack::peek(task, address, count.min(MAX_WAITED) as usize * size_of::<libc::pollfd>());
+        let bytes = task.peek(address, count.min(MAX_WAITED) as usize * size_of::<libc::pollfd>());
         let entry = |&[a, b, c, d, e, f, g, h]: &[u8; 8]| libc::pollfd {
             fd: i32::from_ne_bytes([a, b, c, d]),
             events: i16::from_ne_bytes([e, f]),
@@ -88,7 +87,7 @@ impl Call {
                 descriptors.among(&fds, true)
             }
             Wait::Select => {
-                let bits = stack::peek(task, second, first.min(MAX_WAITED).div_ceil(8) as usize);
+                let bits = task.peek(second, first.min(MAX_WAITED).div_ceil(8) as usize);
                 let is_set = |fd: &u32| bits[*fd as usize / 8] >> (fd % 8) & 1 == 1;
                 descriptors.among(&(0..bits.len() as u32 * 8).filter(is_set).collect::<Vec<_>>(), true)
             }
@@ -103,45 +102,16 @@ pub fn sign(task: Task, map: &CodeMap, descriptors: &mut Descriptors) -> Sign {
         line => line.ok().as_deref().and_then(Call::parse),
     };
     let Some(call) = call else { return plain(task, None) };
-    let source = call.source(task, descriptors);
-    let may_matter = task.is_main() || source.is_some() || map.has(|library| library.kind == Kind::Gpu);
-    if !may_matter {
-        return plain(task, Some(&call));
-    }
-    let callers = stack::callers(task, map, call.stack_pointer);
-    let caller = callers.first().cloned();
-    let gpu_runtime = waiting_gpu_runtime(&callers);
-    let origin = || stack::origin(task, map, Some(call.stack_pointer));
-    match source {
-        Some(Source::UcxWorker) if map.has(Library::is_ucx) && !origin().is_some_and(|code| code.is_ucx()) => {
+    let is_ucxs_own_thread = || origin::library_of(task, map).is_some_and(|code| code.is_ucx());
+    match call.source(task, descriptors) {
+        Some(Source::UcxWorker) if map.has(Library::is_ucx) && !is_ucxs_own_thread() => {
             let ucp = Arc::new(Library { name: Some("libucp".into()), kind: Kind::Ucx });
             Sign::new(Doing::Polling, Some(ucp), "waits on UCX's event descriptor")
         }
         // Any other thread is likely to be one that a library keeps for the device's rare events.
-        Some(Source::Verbs) if task.is_main() => {
-            let library = caller.filter(|library| library.communicates());
-            Sign::new(Doing::Polling, library, "waits on a completion channel")
-        }
-        _ if gpu_runtime.is_some() && origin().is_none_or(|code| code.kind != Kind::Gpu) => {
-            Sign::new(Doing::Gpu, gpu_runtime, "waits in a GPU runtime")
-        }
-        _ => Sign { library: caller.filter(|library| library.kind != Kind::Gpu), ..plain(task, Some(&call)) },
+        Some(Source::Verbs) if task.is_main() => Sign::new(Doing::Polling, None, "waits on a completion channel"),
+        _ => plain(task, Some(&call)),
     }
-}
-
-/// The GPU runtime that made the call, if one did. One address on the stack may be left from an earlier call, but a
-/// runtime that waits is several calls deep.
-fn waiting_gpu_runtime(callers: &[Arc<Library>]) -> Option<Arc<Library>> {
-    let is_gpu = |library: &&Arc<Library>| library.kind == Kind::Gpu;
-    let nearest = callers.first()?;
-    let in_runtime: Vec<_> = callers.iter().take(4).filter(is_gpu).collect();
-    let is_waiting = if is_gpu(&nearest) {
-        in_runtime.len() >= 2
-    } else {
-        // A communication library that waits is several calls deep too, so a lone address in one is a leftover.
-        nearest.communicates() && in_runtime.len() == 3
-    };
-    is_waiting.then(|| in_runtime[0].clone())
 }
 
 fn plain(task: Task, call: Option<&Call>) -> Sign {
@@ -175,19 +145,4 @@ fn unseen(task: Task, map: &CodeMap, descriptors: &mut Descriptors) -> Sign {
     let words =
         "waits, and the kernel does not show on what: run qpwatch as root, or `sysctl kernel.yama.ptrace_scope=0`";
     Sign::new(doing, None, words)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn one_leftover_address_neither_makes_nor_hides_a_wait_in_a_gpu_runtime() {
-        use Kind::{Application, Gpu, Ucx};
-        let waits =
-            |kinds: [Kind; 4]| waiting_gpu_runtime(&kinds.map(|kind| Arc::new(Library { name: None, kind }))).is_some();
-        assert!(waits([Gpu, Gpu, Application, Application]) && waits([Ucx, Gpu, Gpu, Gpu]));
-        assert!(!waits([Gpu, Application, Application, Application]) && !waits([Ucx, Ucx, Gpu, Gpu]));
-        assert!(!waits([Application, Gpu, Gpu, Gpu]));
-    }
 }

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use super::io::Totals;
+use super::tcp::TcpTotals;
 use crate::libraries::{CodeMap, Library};
 use crate::proc::{self, Task};
 use model::units::Pid;
@@ -24,6 +25,7 @@ pub struct CacheEntry {
     code_size: Option<u64>,
     pub code: Code,
     pub io: Option<Totals>,
+    pub tcp: Option<TcpTotals>,
 }
 
 impl CacheEntry {
@@ -35,7 +37,8 @@ impl CacheEntry {
             Some(old) if old.code_size == code_size => Ok(Self { code: Code { fresh: false, ..old.code }, ..old }),
             old => {
                 let code = Code { owner: pid, map: CodeMap::read(pid)?, fresh: true };
-                Ok(Self { image, code_size, code, io: old.and_then(|old| old.io) })
+                let (io, tcp) = old.map_or((None, None), |old| (old.io, old.tcp));
+                Ok(Self { image, code_size, code, io, tcp })
             }
         }
     }

@@ -1,7 +1,8 @@
-//! Whether a process moves file data, as against wake-ups and log lines.
+//! Whether a process and its children move file data, as against wake-ups and log lines, and whether those compute.
 
 use std::time::{Duration, Instant};
 
+use super::children;
 use crate::proc::{self, Task};
 use model::units::Pid;
 
@@ -11,6 +12,9 @@ const STREAM_RATE: f64 = 64e3;
 const STORAGE_RATE: f64 = 4e6;
 /// What each read or write of an event descriptor moves.
 const WAKE_UP_BYTES: u64 = 8;
+/// The share of a core, and the least CPU time, at which children work. The kernel counts it in steps of 10 ms.
+const CHILDREN_SHARE: f64 = 0.02;
+const CHILDREN_LEAST: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Totals {
@@ -18,6 +22,7 @@ pub struct Totals {
     streamed: u64,
     calls: u64,
     stored: u64,
+    children_cpu: Duration,
 }
 
 impl Totals {
@@ -28,7 +33,13 @@ impl Totals {
             totals.streamed = totals.streamed.saturating_sub(helper.streamed);
             totals.calls = totals.calls.saturating_sub(helper.calls);
         }
-        Some(totals)
+        let descendants = children::descendants(pid);
+        for child in descendants.iter().filter_map(|pid| Self::parse(&proc::read(format!("/proc/{pid}/io")).ok()?)) {
+            totals.streamed = totals.streamed.saturating_add(child.streamed);
+            totals.calls = totals.calls.saturating_add(child.calls);
+            totals.stored = totals.stored.saturating_add(child.stored);
+        }
+        Some(Self { children_cpu: children::cpu_time(pid, &descendants), ..totals })
     }
 
     fn parse(text: &str) -> Option<Self> {
@@ -38,12 +49,18 @@ impl Totals {
             streamed: sum("rchar:", "wchar:")?,
             calls: sum("syscr:", "syscw:")?,
             stored: sum("read_bytes:", "write_bytes:")?,
+            children_cpu: Duration::ZERO,
         })
     }
 
     /// Whether it can stand for the start of a new look, which then catches a checkpoint that is written in bursts.
     pub fn is_recent(&self) -> bool {
         self.at.elapsed() < Duration::from_secs(15)
+    }
+
+    pub fn have_children_worked_since(&self, earlier: &Self) -> bool {
+        let least = (self.at - earlier.at).mul_f64(CHILDREN_SHARE).max(CHILDREN_LEAST);
+        self.children_cpu.saturating_sub(earlier.children_cpu) >= least
     }
 
     /// Bytes a second, if enough to be work.

@@ -131,13 +131,11 @@ fn each_library_is_known_by_its_name_even_when_renamed_and_deleted() {
 
 #[test]
 #[ignore = "needs UCX and perf events"]
-fn a_gpu_runtime_holds_a_rank_that_spins_or_sleeps_in_it_but_its_own_threads_do_not() {
-    for behaviours in ["library-spin", "library-wait", "sleep library-wait"] {
-        let reading = expect(&Rank::with_library("libcuda.so.1", behaviours), Gpu, false);
-        assert_eq!((reading.gpu, reading.library.as_deref()), (true, Some("libcuda")));
-    }
-    assert!(expect(&Rank::with_library("libcuda.so.1", "library-wait poll"), Polling, false).gpu);
-    for behaviours in ["sleep", "library-done", "sleep cuda-EvtHandlr=library-wait"] {
+fn a_gpu_runtime_holds_a_rank_that_spins_in_it_but_its_own_threads_do_not() {
+    let reading = expect(&Rank::with_library("libcuda.so.1", "library-spin"), Gpu, false);
+    assert_eq!((reading.gpu, reading.library.as_deref()), (true, Some("libcuda")));
+    assert!(expect(&Rank::with_library("libcuda.so.1", "library-spin poll"), Polling, false).gpu);
+    for behaviours in ["sleep", "library-done", "sleep cuda-EvtHandlr=library-spin"] {
         assert!(!expect(&Rank::with_library("libhsa-runtime64.so.1", behaviours), Sleeping, false).gpu);
     }
 }

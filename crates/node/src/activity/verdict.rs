@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use super::descriptors::Descriptors;
 use super::thread_profile::{MAX_THREADS, Thread, ThreadProfile};
-use super::{asleep, sampler, stack};
+use super::{asleep, origin};
 use crate::libraries::{CodeMap, Kind, Library};
+use crate::perf;
 use model::readings::ActivityReading;
 use model::report::Activity;
 use model::units::Pid;
@@ -46,8 +47,16 @@ impl Sign {
     }
 }
 
-/// `io_rate` is in bytes a second, if the process moves file data.
-pub fn judge(pid: Pid, profile: &ThreadProfile, map: &CodeMap, io_rate: Option<f64>) -> ActivityReading {
+/// What the process's counters have shown since an earlier moment.
+#[derive(Default)]
+pub struct Growth {
+    /// In bytes a second, if it moves file data.
+    pub io_rate: Option<f64>,
+    pub children_work: bool,
+}
+
+pub fn judge(pid: Pid, profile: &ThreadProfile, map: &CodeMap, growth: Growth) -> ActivityReading {
+    let Growth { io_rate, children_work } = growth;
     let mut descriptors = Descriptors::new(live_thread(pid));
     // Where only one thread runs, the I/O is that thread's, and explains it without any sample.
     let explained = io_rate.is_some() && profile.threads.iter().filter(|thread| thread.runs()).count() == 1;
@@ -63,6 +72,7 @@ pub fn judge(pid: Pid, profile: &ThreadProfile, map: &CodeMap, io_rate: Option<f
     }
     let moves = |rate: f64| Sign::new(Doing::Io, None, format!("reads or writes {:.1} MB/s", rate / 1e6));
     signs.extend(io_rate.map(|rate| (None, moves(rate))));
+    signs.extend(children_work.then(|| (None, Sign::new(Doing::Computing, None, "has a child that works"))));
     if profile.cut_off {
         signs.push((
             None,
@@ -80,21 +90,31 @@ pub fn judge(pid: Pid, profile: &ThreadProfile, map: &CodeMap, io_rate: Option<f
         Some(_) => "its main thread".into(),
         None => "it".into(),
     };
+    let activity = match sign.doing {
+        Doing::Sleeping => Activity::Sleeping,
+        Doing::Blocked => Activity::Blocked,
+        Doing::Gpu => Activity::Gpu,
+        Doing::Computing => Activity::Computing,
+        Doing::Io => Activity::Io,
+        Doing::Undecided | Doing::AsleepOrBlocked => Activity::Unknown,
+        Doing::Polling => Activity::Polling,
+    };
+    let working: Vec<_> = signs.iter().filter(|(_, sign)| sign.works).collect();
+    let is_in_kernel = |(thread, _): &&(Option<&Thread>, Sign)| thread.is_some_and(runs_mostly_in_kernel);
     ActivityReading {
-        activity: match sign.doing {
-            Doing::Sleeping => Activity::Sleeping,
-            Doing::Blocked => Activity::Blocked,
-            Doing::Gpu => Activity::Gpu,
-            Doing::Computing => Activity::Computing,
-            Doing::Io => Activity::Io,
-            Doing::Undecided | Doing::AsleepOrBlocked => Activity::Unknown,
-            Doing::Polling => Activity::Polling,
-        },
-        works: signs.iter().any(|(_, sign)| sign.works),
+        works: !working.is_empty(),
+        works_only_in_kernel: !working.is_empty() && working.iter().all(is_in_kernel),
+        spins: working.iter().any(|(_, sign)| sign.doing == Doing::Polling),
         gpu: signs.iter().any(|(_, sign)| sign.gpu),
         library: sign.library.as_ref().and_then(|library| library.name.clone()),
-        detail: format!("{subject} {}", sign.words),
+        ..ActivityReading::new(activity, format!("{subject} {}", sign.words))
     }
+}
+
+/// Ticks that find a thread in the kernel give no sample.
+fn runs_mostly_in_kernel(thread: &Thread) -> bool {
+    let is_seen_in_program = thread.counts.top(|library| library.kind == Kind::Application).is_some();
+    !is_seen_in_program && thread.counts.total() * 10 < thread.ticks * 7
 }
 
 /// What the thread does while it has the CPU, if that matters.
@@ -109,7 +129,7 @@ fn awake(thread: &Thread, map: &CodeMap, explained: bool) -> Option<Sign> {
         return Some(Sign { works, gpu, ..Sign::new(Doing::Polling, library, words) });
     }
     if counts.is_mostly(Kind::Gpu) {
-        let is_its_own = stack::origin(thread.task, map, None).is_some_and(|origin| in_gpu(&origin));
+        let is_its_own = origin::library_of(thread.task, map).is_some_and(|origin| in_gpu(&origin));
         let words = format!("spins in a GPU runtime: {}", counts.share(in_gpu));
         return (thread.busy && !is_its_own).then(|| Sign::new(Doing::Gpu, counts.top(in_gpu), words));
     }
@@ -118,9 +138,7 @@ fn awake(thread: &Thread, map: &CodeMap, explained: bool) -> Option<Sign> {
         let could_wait = map.has(|library| library.communicates() || in_gpu(library));
         let words = match &thread.refusal {
             _ if !could_wait => None,
-            Some(error) => {
-                Some(sampler::refusal(error)).map(|(reason, remedy)| format!("runs, but {reason}: {remedy}"))
-            }
+            Some(error) => Some(perf::refusal(error)).map(|(reason, remedy)| format!("runs, but {reason}: {remedy}")),
             None => thread.busy.then(|| "gave too few samples to tell: is the node overloaded?".into()),
         };
         if let Some(words) = words {

@@ -7,9 +7,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use super::Ids;
-use super::labels::{Environment, Labels};
+use super::labels::{Environment, JobSize, Labels};
 use super::slurm_cgroup;
-use crate::libraries::{CodeMap, Library};
+use crate::libraries::{CodeMap, Kind, Library};
 use crate::proc::{Stat, has_bridge_thread, numbered};
 use model::units::Pid;
 use sys::live_thread;
@@ -60,6 +60,9 @@ pub struct Details {
     /// `None` where its mappings are closed to us.
     pub ucx: Option<bool>,
     pub other_rdma: bool,
+    pub mpi: bool,
+    pub torch: bool,
+    pub gpu_runtime: bool,
     pub bridge_loaded: bool,
     pub bridge: bool,
     pub devices: Vec<String>,
@@ -87,9 +90,14 @@ impl Details {
         // The bridge starts with UCX. Until then, whatever opened a device is another library, such as NCCL.
         let only_links_ucx = bridge_loaded && !bridge && !devices.is_empty() && !has(&["libuct_ib"]);
         let ucx = ucx.map(|is_mapped| is_mapped && !only_links_ucx);
-        let labelled = labelled || ucx == Some(true) || !devices.is_empty();
+        let mpi = code.as_ref().is_some_and(|code| code.has(Library::is_mpi));
+        let torch = has(&["libtorch_cpu"]);
+        let labelled = labelled || ucx == Some(true) || !devices.is_empty() || mpi || torch;
         Self {
             ucx,
+            mpi,
+            torch,
+            gpu_runtime: code.as_ref().is_some_and(|code| code.has(|library| library.kind == Kind::Gpu)),
             other_rdma: has(&["libnccl", "librccl"]),
             bridge_loaded,
             bridge,
@@ -101,6 +109,17 @@ impl Details {
                 Labels::of(&Environment(&environment), slurm_cgroup::job_of(&cgroups, sysfs), job_variables)
             }),
         }
+    }
+
+    /// The size of the parallel job that it may be a rank of. A rank's helpers inherit all that this goes by.
+    pub fn job_size(&self) -> Option<JobSize> {
+        let labels = self.labels.as_ref().filter(|labels| labels.rank.is_some())?;
+        let size = labels.torch_size.filter(|_| self.torch).or(labels.mpi_size.filter(|_| self.mpi));
+        size.filter(|size| size.all > 1)
+    }
+
+    pub fn may_be_reported(&self) -> bool {
+        self.uses_rdma() || self.job_size().is_some()
     }
 
     pub fn uses_rdma(&self) -> bool {

@@ -9,6 +9,14 @@ pub const JOB_VARIABLES: &[&str] = &["SLURM_JOB_ID", "SLURM_JOBID", "PBS_JOBID",
 /// A launcher's own word comes first: under `mpirun`, `SLURM_PROCID` is that of its daemon on the node.
 const RANK_VARIABLES: &[&str] =
     &["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "RANK", "FLUX_TASK_RANK", "SLURM_PROCID"];
+/// Each launcher's words for the job's size in all, and on this node. The innermost launcher comes first.
+const SIZE_VARIABLES: &[(&str, Option<&str>)] = &[
+    ("OMPI_COMM_WORLD_SIZE", Some("OMPI_COMM_WORLD_LOCAL_SIZE")),
+    ("PMI_SIZE", Some("MPI_LOCALNRANKS")),
+    ("FLUX_JOB_SIZE", None),
+    ("SLURM_STEP_NUM_TASKS", None),
+];
+const MOST_RANKS: u32 = 1 << 24;
 const LONGEST_ID: usize = 128;
 /// Slurm's own limit on the components of a heterogeneous job.
 const MOST_COMPONENTS: usize = 128;
@@ -39,9 +47,18 @@ pub struct Labels {
     /// Its uid and launcher are not the environment's to say, and are left for the caller to fill in.
     pub workload: Workload,
     pub rank: Option<u32>,
+    /// As an MPI launcher gives it, and as torchrun does.
+    pub mpi_size: Option<JobSize>,
+    pub torch_size: Option<JobSize>,
     pub opted_out: bool,
     /// The only ports that UCX may use; empty if it may use any.
     pub ports: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct JobSize {
+    pub all: u32,
+    pub on_node: Option<u32>,
 }
 
 /// Variables as `/proc/PID/environ` has them.
@@ -54,7 +71,14 @@ impl Labels {
         let mut workload = environment.scheduled_job(cgroup);
         workload.job = workload.job.or_else(|| site_variables.iter().find_map(|name| environment.get(name)));
         let opted_out = environment.get("QPWATCH_DISABLE").is_some_and(is_true);
-        Self { workload, rank: environment.rank(), opted_out, ports: environment.ucx_ports() }
+        Self {
+            workload,
+            rank: environment.rank(),
+            mpi_size: SIZE_VARIABLES.iter().find_map(|(all, on_node)| environment.size(all, *on_node)),
+            torch_size: environment.get("RANK").and(environment.size("WORLD_SIZE", Some("LOCAL_WORLD_SIZE"))),
+            opted_out,
+            ports: environment.ucx_ports(),
+        }
     }
 }
 
@@ -71,6 +95,11 @@ impl Environment<'_> {
         // The workers of torchrun inherit the variables that srun or mpirun gave to torchrun itself.
         let of_worker = number("LOCAL_RANK").and(number("RANK"));
         of_worker.or_else(|| RANK_VARIABLES.iter().find_map(|name| number(name)))
+    }
+
+    fn size(&self, all: &str, on_node: Option<&str>) -> Option<JobSize> {
+        let number = |name: &str| self.get(name)?.parse().ok().filter(|number| *number <= MOST_RANKS);
+        Some(JobSize { all: number(all)?, on_node: on_node.and_then(number) })
     }
 
     /// `all`, a list of exceptions after `^`, and a list that was cut leave any port possible.
@@ -126,11 +155,15 @@ pub fn surrounding_job(site_variables: &[String]) -> Option<String> {
     if workload.array().is_some() { workload.job_alias.or(workload.job) } else { workload.job }
 }
 
+pub fn is_launcher(stat: &Stat) -> bool {
+    LAUNCHERS.contains(&stat.command.as_str())
+}
+
 /// The nearest known launcher above the process, or else its parent. An orphan stands alone.
 pub fn launcher(pid: Pid, stat: &Stat) -> Pid {
     let parent_of = |stat: &Stat| Some((Pid(stat.parent), Stat::read(Pid(stat.parent))?));
     let mut ancestors = std::iter::successors(parent_of(stat), |(_, stat)| parent_of(stat)).take(MOST_WRAPPERS + 1);
-    let known = ancestors.find(|(_, stat)| LAUNCHERS.contains(&stat.command.as_str()));
+    let known = ancestors.find(|(_, stat)| is_launcher(stat));
     known.map_or(if stat.parent > 1 { Pid(stat.parent) } else { pid }, |(launcher, _)| launcher)
 }
 
@@ -187,6 +220,14 @@ mod tests {
     fn the_innermost_launcher_gives_the_rank() {
         assert_eq!(labels("SLURM_PROCID=0 OMPI_COMM_WORLD_RANK=3 RANK=7", None).rank, Some(3));
         assert_eq!(labels("SLURM_PROCID=1 PMIX_RANK=1 PMI_RANK=1 RANK=11 LOCAL_RANK=3", None).rank, Some(11));
+    }
+
+    #[test]
+    fn the_innermost_launcher_gives_the_size() {
+        let nested = labels("SLURM_STEP_NUM_TASKS=2 OMPI_COMM_WORLD_SIZE=8 OMPI_COMM_WORLD_LOCAL_SIZE=4", None);
+        assert_eq!((nested.mpi_size, nested.torch_size), (Some(JobSize { all: 8, on_node: Some(4) }), None));
+        assert_eq!(labels("WORLD_SIZE=16 RANK=3", None).torch_size, Some(JobSize { all: 16, on_node: None }));
+        assert_eq!(labels("WORLD_SIZE=16 PMI_SIZE=99999999999", None), Labels::default());
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! Finding every process that uses UCX or RDMA, and the tree of each.
+//! Finding every rank of a parallel job and every process that uses UCX or RDMA, and the tree of each.
 
 mod container;
 mod exclusions;
@@ -36,6 +36,8 @@ pub struct Search {
     pub exclude_users: Vec<String>,
     pub exclude_commands: Vec<String>,
     pub job_variables: Vec<String>,
+    /// Whether calls are watched.
+    pub stacks: bool,
     pub period: Duration,
     pub ports: super::ports::Setup,
 }

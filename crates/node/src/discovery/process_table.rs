@@ -228,8 +228,8 @@ impl ProcessTable {
             if details.labels.is_some() {
                 entry.launcher.get_or_insert_with(|| launcher(pid, &entry.stat));
             }
-            changed |=
-                late || (details.uses_rdma() || entry.followed.is_some()) && entry.details.as_ref() != Some(&details);
+            changed |= late
+                || (details.may_be_reported() || entry.followed.is_some()) && entry.details.as_ref() != Some(&details);
             (entry.details, entry.asked) = (Some(details), false);
             // It was asked about before it was known to have a tree.
             if entry.lacks_labels() {

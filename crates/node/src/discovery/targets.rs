@@ -5,12 +5,14 @@ use std::path::{Path, PathBuf};
 
 use super::exclusions::ExcludedUsers;
 use super::inspect::Details;
+use super::labels::is_launcher;
 use super::mounts::Mounts;
 use super::parents::Parents;
 use super::process_table::{Entry, ProcessTable};
 use super::trees::{Tree, mounted_trees, named_trees};
 use super::{Address, Findings, Key, Search, Target, container};
 use model::evidence::{Access, Facts};
+use model::readings::RankFacts;
 use model::report::text::count;
 use model::report::text::matches_any;
 use model::report::{Finding, TreeAccess, Workload};
@@ -82,10 +84,10 @@ impl Matcher {
             .filter(|(pid, entry)| whole_node && !with_tree.contains(pid) && entry.stat.command != "ucx_vfs");
         let mut targets = Vec::new();
         for (&pid, entry) in others {
-            let Some(details) = entry.details.as_ref().filter(|details| details.uses_rdma()) else { continue };
+            let Some(details) = entry.details.as_ref().filter(|details| details.may_be_reported()) else { continue };
             if details.bridge {
                 trees.push(bridge_of(pid, entry));
-            } else if has_queues_to_miss(entry, details, processes) {
+            } else if has_queues_to_miss(entry, details, processes) || is_rank(entry, processes) {
                 targets.push(Target {
                     key: Key { pid, start: entry.stat.start, tree: "".into() },
                     facts: self.facts(pid, entry, Access::Nothing, search),
@@ -151,6 +153,7 @@ impl Matcher {
                 owner: Workload { uid: tree.ids.uid, ..Workload::default() },
                 command: None,
                 rank: None,
+                as_rank: RankFacts::default(),
                 ucx: tree.ucx,
                 other_rdma: false,
                 devices: Vec::new(),
@@ -189,6 +192,13 @@ impl Matcher {
             Some(_) => access,
             None => Access::Hidden,
         };
+        let size = details.job_size();
+        let as_rank = RankFacts {
+            size: size.map(|size| size.all),
+            local_size: size.and_then(|size| size.on_node),
+            has_calls: search.stacks && (details.mpi || details.torch || details.other_rdma || details.gpu_runtime),
+            has_gpu_runtime: details.gpu_runtime,
+        };
         let labels = details.labels.unwrap_or_default();
         Facts {
             pid,
@@ -200,6 +210,7 @@ impl Matcher {
             },
             command: Some(entry.stat.command.clone()),
             rank: labels.rank,
+            as_rank,
             ucx: details.ucx.unwrap_or(true),
             other_rdma: details.other_rdma,
             devices: details.devices,
@@ -237,7 +248,21 @@ fn has_queues_to_miss(entry: &Entry, details: &Details, processes: &ProcessTable
     // A forked helper, such as a data loader's, holds its parent's libraries and devices, and uses neither.
     let parent = processes.entries.get(&Pid(entry.stat.parent)).and_then(|parent| parent.details.as_ref());
     let is_helper = details.only_inherits && parent.is_some_and(|parent| parent.ucx == details.ucx);
-    !early && !is_helper
+    details.uses_rdma() && !early && !is_helper
+}
+
+/// Whether a launcher started it as a rank of a parallel job, and not a rank as its helper.
+fn is_rank(entry: &Entry, processes: &ProcessTable) -> bool {
+    /// A shell or a fork server may stand between a rank and its helper.
+    const GENERATIONS: usize = 3;
+
+    let claimed_rank = |entry: &Entry| {
+        let details = entry.details.as_ref().filter(|_| !is_launcher(&entry.stat))?;
+        details.job_size().and(details.labels.as_ref()?.rank)
+    };
+    let parent_of = |entry: &Entry| processes.entries.get(&Pid(entry.stat.parent));
+    let mut ancestors = std::iter::successors(parent_of(entry), |entry| parent_of(entry)).take(GENERATIONS);
+    claimed_rank(entry).is_some_and(|rank| ancestors.all(|ancestor| claimed_rank(ancestor) != Some(rank)))
 }
 
 /// A job has one alias on a node, although a rank may lack its array's variables, or be in another component.

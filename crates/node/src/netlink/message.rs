@@ -59,7 +59,7 @@ impl Request<'_> {
     }
 }
 
-fn frame(kind: u16, flags: u16, body: &[u8]) -> Vec<u8> {
+pub fn frame(kind: u16, flags: u16, body: &[u8]) -> Vec<u8> {
     let length = (HEADER + body.len()) as u32;
     [&length.to_ne_bytes()[..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8], body].concat()
 }
@@ -88,7 +88,7 @@ pub fn unpack(mut datagram: &[u8], mut each: impl FnMut(&[u8])) -> Result<bool> 
     }
 }
 
-fn values(attributes: &[u8], kind: u16) -> impl Iterator<Item = &[u8]> {
+pub fn values(attributes: &[u8], kind: u16) -> impl Iterator<Item = &[u8]> {
     let all = NlasIterator::new(attributes).into_iter().flatten();
     all.filter(move |attribute| attribute.kind_bare() == kind).map(|attribute| attribute.value())
 }

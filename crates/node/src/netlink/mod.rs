@@ -2,6 +2,7 @@
 
 mod message;
 mod pacing;
+pub mod tcp;
 
 use std::collections::HashMap;
 use std::io::{Error, ErrorKind, Result};
