@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-const SOURCES: [&str; 10] =
-    ["environment", "guard", "hooks", "imports", "libraries", "pause", "serve", "sockets", "start", "tree"];
+const SOURCES: [&str; 11] =
+    ["environment", "guard", "hooks", "imports", "libraries", "pause", "peers", "serve", "sockets", "start", "tree"];
 
 fn main() {
     println!("cargo::rerun-if-changed=bridge");

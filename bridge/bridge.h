@@ -49,6 +49,7 @@ struct answer {
 
 /* environment.c: where the bridge stays off, and what it tells sanitizers and container runtimes. */
 bool is_unwanted(void);
+bool wants_peers(void);
 void stay_out_of_containers(void);
 
 /* sockets.c: the bridge's descriptors. A program may close one and reuse its number, so each is known by its inode. */
@@ -112,10 +113,16 @@ void reset_guard_in_child(void);
 typedef void remove_fn(void *object);
 int hook_named(const char *name);
 void *wrapper_for(int hook, void *original);
-bool imports_symbol(const struct library *library, const char *name);
+void *_Atomic *find_import(const struct library *library, const char *name);
+const char *needed_version(const struct library *library, const char *prefix);
+void *target_of(const struct library *library, void *handle, void *_Atomic *place, const char *name);
+bool make_writable(void *place);
 bool redirect_imports(void);
 void restore_redirections(void);
 bool is_protected(void);
+
+/* peers.c: the log of QPs' peers. */
+void wrap_new_providers(void);
 
 /* tree.c: UCX's tree. */
 void prepare_tree(void);

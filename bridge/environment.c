@@ -29,13 +29,23 @@ static bool is_one_of(const char *word, const char *const *words, size_t count)
 /* A program that is not position-independent may hold only a stub for the function, which it then imports. */
 static bool is_program_defining_create(const struct library *library, const void *create)
 {
-    return library->path[0] == '\0' && holds(library, create) && !imports_symbol(library, "pthread_create");
+    return library->path[0] == '\0' && holds(library, create) && !find_import(library, "pthread_create");
+}
+
+static bool is_turned_on(const char *variable)
+{
+    static const char *const yes[] = {"1", "y", "yes", "true", "on"};
+    return is_one_of(getenv(variable), yes, COUNT(yes));
+}
+
+bool wants_peers(void)
+{
+    return is_turned_on("QPWATCH_PEERS");
 }
 
 bool is_unwanted(void)
 {
-    static const char *const yes[] = {"1", "y", "yes", "true", "on"};
-    if (is_one_of(getenv("QPWATCH_DISABLE"), yes, COUNT(yes)))
+    if (is_turned_on("QPWATCH_DISABLE"))
         return true;
     /* These two would report the bridge's reads of UCX's counters as the program's errors. */
     if (__tsan_init || __msan_init)

@@ -34,6 +34,7 @@ struct tables {
     const ElfW(Dyn) *entries;
     const char *strings;
     const ElfW(Sym) *symbols;
+    const ElfW(Verneed) *needs;
     struct {
         const ElfW(Rela) *first;
         size_t count;
@@ -53,6 +54,7 @@ static struct tables tables_of(const struct library *library)
         switch (entry->d_tag) {
         case DT_STRTAB: tables.strings = address; break;
         case DT_SYMTAB: tables.symbols = address; break;
+        case DT_VERNEED: tables.needs = address; break;
         case DT_JMPREL: tables.relocations[0].first = address; break;
         case DT_PLTRELSZ: tables.relocations[0].count = value / sizeof(ElfW(Rela)); break;
         case DT_RELA: tables.relocations[1].first = address; break;
@@ -96,14 +98,31 @@ static bool next_import(const struct library *library, const struct tables *tabl
     return false;
 }
 
-bool imports_symbol(const struct library *library, const char *name)
+/* Its place in the global offset table, or NULL. */
+void *_Atomic *find_import(const struct library *library, const char *name)
 {
     struct tables tables = tables_of(library);
     struct import import;
     for (size_t position = 0; next_import(library, &tables, &position, &import);)
         if (strcmp(import.name, name) == 0)
-            return true;
-    return false;
+            return import.place;
+    return NULL;
+}
+
+static const void *linked(const void *from, size_t distance)
+{
+    return distance ? (const char *)from + distance : NULL;
+}
+
+/* What follows `prefix` in the name of a symbol version that the library needs, or NULL. */
+const char *needed_version(const struct library *library, const char *prefix)
+{
+    struct tables tables = tables_of(library);
+    for (const ElfW(Verneed) *file = tables.needs; file; file = linked(file, file->vn_next))
+        for (const ElfW(Vernaux) *need = linked(file, file->vn_aux); need; need = linked(need, need->vna_next))
+            if (strncmp(tables.strings + need->vna_name, prefix, strlen(prefix)) == 0)
+                return tables.strings + need->vna_name + strlen(prefix);
+    return NULL;
 }
 
 static bool imports_a_hook(const struct library *library, const void *unused)
@@ -120,23 +139,23 @@ static bool imports_a_hook(const struct library *library, const void *unused)
 }
 
 /* The function that a call through this import reaches, or NULL if that is not certain. */
-static void *target_of(const struct library *library, void *handle, const struct import *import)
+void *target_of(const struct library *library, void *handle, void *_Atomic *place, const char *name)
 {
-    void *bound = *import->place;
+    void *bound = *place;
     if (!holds(library, bound))
         return bound;
     /* Either it is the library's own function, or the loader will bind it at the first call. */
-    void *local = dlsym(handle, import->name);
+    void *local = dlsym(handle, name);
     if (bound == local)
         return bound;
-    void *global = dlsym(RTLD_DEFAULT, import->name);
+    void *global = dlsym(RTLD_DEFAULT, name);
     /* A program that is not position-independent can export its own stub, which calls through this import. */
     bool is_stub = library->path[0] == '\0' && holds(library, global);
     return is_stub || (global && global != local) ? NULL : local;
 }
 
 /* The page stays writable: UCX's memory hooks write to these tables too, and count on that. */
-static bool make_writable(void *place)
+bool make_writable(void *place)
 {
     uintptr_t page_size = getpagesize();
     return mprotect((void *)((uintptr_t)place & ~(page_size - 1)), page_size, PROT_READ | PROT_WRITE) == 0;
@@ -147,7 +166,7 @@ static bool redirect(const struct library *library, void *handle, const struct i
     for (size_t i = 0; i < slot_count; i++)
         if (slots[i].place == import->place)
             return true;
-    void *original = target_of(library, handle, import);
+    void *original = target_of(library, handle, import->place, import->name);
     void *wrapper = original ? wrapper_for(import->hook, original) : NULL;
     if (!wrapper || slot_count == MAX_SLOTS || !make_writable((void *)import->place))
         return false;

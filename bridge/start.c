@@ -23,6 +23,7 @@ static _Atomic enum phase phase = LOADING;
 static atomic_bool due_once_loaded;
 /* This is a child of fork, with a dead copy of the tree that its parent serves. */
 static bool inherited;
+static bool logs_peers;
 static pthread_t bridge;
 static pid_t bridge_process;
 /* Its destructor tells that the main thread has ended before the process. */
@@ -100,6 +101,8 @@ static void after_new_thread(const void *routine)
 {
     if (phase == OFF)
         return;
+    if (logs_peers)
+        wrap_new_providers();
     bool is_serving = phase == RUNNING && !is_asked_to_stop() && has_listeners();
     if (is_serving || !any_library(shows_ucx_thread, routine))
         return;
@@ -163,6 +166,7 @@ __attribute__((constructor)) static void loaded(void)
     int saved = errno;
     stay_out_of_containers();
     phase = set_up() ? IDLE : OFF;
+    logs_peers = phase != OFF && wants_peers();
     if (due_once_loaded)
         start_bridge();
     errno = saved;

@@ -39,14 +39,14 @@ pub fn checks(facts: &Facts) -> Vec<Check> {
                 format!("`umount -l` its directory, usually /tmp/ucx/{}", first.pid),
             ),
             Visibility::NoUcx => (
-                "RDMA is used without UCX, so only the kernel's QPs and the job's state are seen",
-                "nothing changes this: `qpwatch check --job ID` still tells whether the job is quiet".into(),
+                "its QPs cannot be read, so only the kernel's view of them and the job's state are seen",
+                "`qpwatch check --job ID` still tells whether the job is quiet".into(),
             ),
             Visibility::OptedOut => {
                 ("not read, on request", "unset QPWATCH_DISABLE, or change the exclusions in [watch]".into())
             }
         };
-        let reason = first.reason.as_ref().filter(|_| visibility == Visibility::Denied);
+        let reason = first.reason.as_ref().filter(|_| matches!(visibility, Visibility::Denied | Visibility::NoUcx));
         let reason = reason.map(|reason| format!(" ({})", plain(reason))).unwrap_or_default();
         let check = Check::blind(visibility.into(), format!("{}: {trouble}{reason}", names(&processes)), remedy);
         checks.push(match visibility {

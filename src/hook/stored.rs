@@ -156,6 +156,8 @@ impl From<PortReading> for readings::PortReading {
             logged_fault: stored.logged_fault,
             lacks_verbs: stored.lacks_verbs,
             booting: stored.booting,
+            // A port's addresses are always read afresh.
+            ..Self::default()
         }
     }
 }

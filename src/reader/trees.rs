@@ -14,9 +14,9 @@ use crate::watch::{Input, Order};
 use model::evidence::{Evidence, ProcId};
 use model::observation::Trouble;
 use model::report::TreeAccess;
-use node::discovery::{Address, is_exiting};
+use node::discovery::{Address, InMemory, is_exiting};
 use sources::ucx::{Files, Session, Tree, trouble};
-use sources::{ReadRequest, ReadResult, Reader, Wanted};
+use sources::{CombinedReader, ReadRequest, ReadResult, Reader, Wanted, verbs};
 use sys::pool::{PATIENCE, Pool, lock};
 use sys::thread_cpu_time;
 
@@ -30,7 +30,7 @@ const MOST_QUEUES: usize = 1 << 20;
 struct Target {
     address: Address,
     /// Taken by the thread that reads it.
-    reader: Mutex<Option<Box<dyn Reader>>>,
+    reader: Mutex<Option<Reader>>,
     flight: Arc<Mutex<Flight>>,
 }
 
@@ -107,7 +107,15 @@ impl Target {
         *flight = Flight { queues, sending: thread_cpu_time().saturating_sub(before), ..Flight::default() };
     }
 
-    fn open(&self) -> io::Result<Box<dyn Reader>> {
+    fn open(&self) -> io::Result<Reader> {
+        let Address { source, pid, in_memory: InMemory { verbs, beside_ucx, peers }, .. } = self.address;
+        let Some(pid) = pid.filter(|_| verbs || peers) else { return self.open_tree().map(Reader::Ucx) };
+        let tree = (source != TreeAccess::Verbs).then(|| self.open_tree()).transpose()?;
+        let verbs = verbs.then(|| verbs::Session::new(pid, beside_ucx));
+        Ok(Reader::Combined(Box::new(CombinedReader::new(pid, tree, verbs, peers))))
+    }
+
+    fn open_tree(&self) -> io::Result<Session> {
         let address = &self.address;
         if is_behind_closed_process(address) {
             return Err(io::Error::other(
@@ -122,7 +130,7 @@ impl Target {
             (TreeAccess::Bridge, Some(pid)) => crate::bridge::connect(pid)?,
             (source, _) => Box::new(Files::new(PathBuf::from(&address.root), source == TreeAccess::Mount)),
         };
-        Ok(Box::new(Session::new(Box::new(Clocked(tree, self.flight.clone())), address.pid, Instant::now)))
+        Ok(Session::new(Box::new(Clocked(tree, self.flight.clone())), address.pid, Instant::now))
     }
 
     /// Tells of a silence, once. Says whether there is a read to watch over.

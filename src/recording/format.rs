@@ -9,7 +9,7 @@ use model::readings::{ActivityReading, AdapterFault, CallReading, PortReading, R
 use model::report::{Finding, KernelQp, TreeAccess, Visibility, Workload};
 use model::units::{Pid, QpNum, Span};
 use serde::{Deserialize, Serialize};
-use sources::{ReadResult, ucx};
+use sources::{CombinedRead, ReadResult, ucx};
 
 use crate::watch::Input;
 
@@ -42,6 +42,7 @@ pub enum Record {
     Searched(Vec<Finding>),
     #[serde(rename = "Look")]
     Ucx(ProcId, UcxRead),
+    Combined(ProcId, Box<CombinedRead>),
     Failed(ProcId, Trouble),
     Silent(ProcId),
     Activity(ProcId, ActivityReading),
@@ -136,6 +137,7 @@ impl From<Input> for Record {
     fn from(input: Input) -> Self {
         match input {
             Input::Read(id, ReadResult::Ucx(read)) => Self::Ucx(id, UcxRead { trouble: None, read }),
+            Input::Read(id, ReadResult::Combined(read)) => Self::Combined(id, read),
             Input::Read(id, ReadResult::Failed(trouble)) => Self::Failed(id, trouble.into()),
             Input::Evidence(evidence) => match evidence {
                 Evidence::Found(id, facts) => Self::Found(id, facts.into()),
@@ -159,6 +161,7 @@ impl From<Record> for Input {
     fn from(record: Record) -> Self {
         let evidence = match record {
             Record::Ucx(id, UcxRead { trouble: None, read }) => return Self::Read(id, ReadResult::Ucx(read)),
+            Record::Combined(id, read) => return Self::Read(id, ReadResult::Combined(read)),
             Record::Failed(id, trouble) | Record::Ucx(id, UcxRead { trouble: Some(trouble), .. }) => {
                 return Self::Read(id, ReadResult::Failed(trouble.into()));
             }

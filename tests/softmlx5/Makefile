@@ -5,7 +5,7 @@ override CFLAGS += -std=gnu11 -D_GNU_SOURCE -U_FORTIFY_SOURCE -fno-strict-aliasi
 
 SERVER = $(filter-out shim.c,$(wildcard *.c))
 UCP = programs/ucp.c programs/ucp.h
-PROGRAMS = peer churn churn-asan allreduce alltoall
+PROGRAMS = peer churn churn-asan allreduce alltoall verbs
 
 adapter: $(OUT)/softmlx5 $(OUT)/libsoftmlx5.so
 programs: $(addprefix $(OUT)/,$(PROGRAMS))
@@ -24,6 +24,9 @@ $(OUT)/churn-asan: programs/churn.c $(UCP) | $(OUT)
 
 $(OUT)/allreduce $(OUT)/alltoall: $(OUT)/%: programs/%.c | $(OUT)
 	mpicc.openmpi $(CFLAGS) -o $@ $<
+
+$(OUT)/verbs: programs/verbs.c | $(OUT)
+	$(CC) $(CFLAGS) -o $@ $< -libverbs
 
 $(OUT):
 	mkdir -p $@

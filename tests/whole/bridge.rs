@@ -4,6 +4,7 @@ mod churn;
 mod client;
 mod containers;
 mod inside;
+mod peers;
 mod races;
 mod unchanged;
 mod watch;

@@ -1,8 +1,10 @@
 //! One process and its queues in the report's terms.
 
+use std::collections::BTreeSet;
+
 use model::evidence::Access;
 use model::observation::Owed;
-use model::report::{self, Cause, Counts, Coverage, QpState};
+use model::report::{self, Cause, Counts, Coverage, Peer, QpState, Visibility};
 use model::units::{Time, seconds};
 
 use crate::process::Process;
@@ -13,6 +15,7 @@ use crate::stall::{Confirmation, Doubt, Reported, Stall};
 
 /// A process lists this many of the kernel's QPs at most, those in trouble first.
 const MOST_KERNEL_QPS: usize = 256;
+const MOST_AWAITED_PEERS: usize = 256;
 
 /// Queues, counted.
 #[derive(Clone, Copy, Default)]
@@ -23,6 +26,8 @@ pub struct QueueCounts<'a> {
     pub unconfirmed: u64,
     pub receiver_busy: u64,
     pub presumed: u64,
+    /// Those whose failure the program has polled.
+    pub failed: u64,
     pub long_unpolled: u64,
     /// The unknown ones of an observed process, by why.
     pub unreadable: u64,
@@ -39,6 +44,7 @@ impl std::ops::AddAssign for QueueCounts<'_> {
         self.unconfirmed += other.unconfirmed;
         self.receiver_busy += other.receiver_busy;
         self.presumed += other.presumed;
+        self.failed += other.failed;
         self.long_unpolled += other.long_unpolled;
         self.unreadable += other.unreadable;
         self.unexamined += other.unexamined;
@@ -77,6 +83,7 @@ pub fn counts(process: &Process) -> QueueCounts<'_> {
         let Some(state) = state(queue, is_observed) else { continue };
         *counts.by_state.of(state) += 1;
         match queue.stall().filter(|_| is_unconfirmed(queue, state)) {
+            Some(stall) if stall.snapshot().cq.shows_failure() => counts.failed += 1,
             Some(stall) if stall.is_presumed() => counts.presumed += 1,
             Some(stall) if stall.cause() == Cause::ReceiverNotReady => counts.receiver_busy += 1,
             Some(_) => counts.unconfirmed += 1,
@@ -102,13 +109,22 @@ pub fn counts(process: &Process) -> QueueCounts<'_> {
 /// Without its position, which is its job's to store.
 pub fn process(process: &Process, counts: &QueueCounts, now: Time, rules: &Rules) -> report::Process {
     let (facts, table) = (process.facts(), process.table());
-    let (visibility, reason) = process.visibility();
+    let (visibility, reason) = match process.visibility() {
+        (Visibility::Observed, _) if process.lacks_ucx_tree() => {
+            (Visibility::NoVfs, Some("it runs UCX and publishes no VFS, so only its other libraries' QPs are read"))
+        }
+        unchanged => unchanged,
+    };
+    let awaited: BTreeSet<_> = process.awaited_peers().map(|peer| Peer { peer_qp_num: None, ..peer }).collect();
+    let unlisted = table.coverage().unlisted.iter().map(|what| (*what).to_owned());
+    let verbs_gap = table.coverage().verbs.and_then(|verbs| verbs.gap).map(|why| format!("QPs of libibverbs: {why}"));
     let mut kernel_qps: Vec<_> = process.kernel_only().map(|shown| shown.qp()).collect();
     kernel_qps.sort_by_key(|qp| qp.state == "RTS");
     let mut devices: Vec<_> = process.devices().map(str::to_owned).collect();
     devices.sort();
     devices.dedup();
-    let access = reach::tree_access(facts).filter(|_| process.reach().answered().is_some());
+    let access =
+        reach::tree_access(facts).filter(|_| process.reach().answered().is_some() && visibility != Visibility::NoUcx);
     let is_recent = |time: Option<Time>| time.is_some_and(|time| now - time <= rules.quiet_after() / 2);
     report::Process {
         pid: facts.pid,
@@ -127,7 +143,7 @@ pub fn process(process: &Process, counts: &QueueCounts, now: Time, rules: &Rules
             reason: table.coverage().fallback.clone(),
             oldest_look_s: counts.oldest_sample.map(|time| seconds(now - time)),
             unexamined: counts.unexamined,
-            unlisted: table.coverage().unlisted.iter().map(|what| (*what).to_owned()).collect(),
+            unlisted: unlisted.chain(verbs_gap).collect(),
         }),
         devices,
         ports: facts.ports.clone(),
@@ -138,6 +154,7 @@ pub fn process(process: &Process, counts: &QueueCounts, now: Time, rules: &Rules
         spins: is_recent(process.spun()),
         sends: is_recent(process.traffic().last()) || process.moves_tcp(),
         traced: process.activity().is_some_and(|(_, reading)| reading.traced),
+        waits_for: awaited.into_iter().take(MOST_AWAITED_PEERS).collect(),
     }
 }
 
@@ -166,10 +183,11 @@ pub fn qp(process: &Process, at: usize) -> report::Qp {
         cause: stall.map(Stall::cause),
         reason: match (state, stall.map(Stall::confirmation)) {
             (QpState::Unknown, _) => Some(why_unknown(process, queue)),
+            _ if let Some(failed) = snapshot.filter(|it| it.cq.shows_failure()) => Some(failed.ruling.why.into()),
             (QpState::Suspect, Some(Confirmation::Unconfirmed(doubt))) => Some(why_unconfirmed(process, doubt)),
             _ => None,
         },
-        peer_qp_num: process.shown_by_kernel(at).and_then(|shown| shown.qp().peer_qp_num),
+        peer: process.peer(at),
     }
 }
 
@@ -188,6 +206,7 @@ fn why_unconfirmed(process: &Process, doubt: Doubt) -> String {
         Doubt::OtherPoller => "its process polls, but perhaps only another worker".into(),
         Doubt::ReceiverBusy => "its receiver has no free buffers, as when it computes".into(),
         Doubt::Unsignalled => "it is among the last to have sent, and its port keeps retrying".into(),
+        Doubt::ErrorWasPolled => "it has failed".into(),
         Doubt::ActivityUnknown => {
             let detail = process.present_reading().map_or("no answer", |reading| &reading.detail);
             format!("its process's activity is unknown: {detail}")

@@ -56,6 +56,7 @@ pub fn of_queue(context: &mut Context, kind: EventKind, process: &Process, at: u
     let has_drained = process.table().queues()[at].drained().is_some();
     let span = Span(waited);
     let what = match (kind, stall.confirmation()) {
+        (EventKind::QpError, _) => "stays in the error state while the process waits".into(),
         (EventKind::Stuck, _) => format!("is stuck: no completion for {span} (cause: {cause})"),
         (EventKind::Recovered, _) if stall.is_presumed() => format!("is no longer suspected after {span}"),
         (EventKind::Recovered, _) => format!("moves again after {span}"),
@@ -79,7 +80,10 @@ pub fn of_queue(context: &mut Context, kind: EventKind, process: &Process, at: u
     };
     let name = qp.qp_num.map_or("a UD endpoint".into(), |number| format!("QP {number}"));
     let device = qp.device.as_ref().map(|device| format!(" on {device}")).unwrap_or_default();
-    let message = format!("{name}{device} of {} {what}", describe::title(process));
+    let peer = if qp.peer.has_address() { format!(" to {}", qp.peer) } else { String::new() };
+    let failure = Some(stall.snapshot()).filter(|snapshot| snapshot.cq.shows_failure() && kind != EventKind::Recovered);
+    let failure = failure.map_or(String::new(), |snapshot| format!("; {}", snapshot.ruling.why));
+    let message = format!("{name}{device}{peer} of {} {what}{failure}", describe::title(process));
     context.raise(Event {
         id: Some(qp.id),
         qp_num: qp.qp_num,
@@ -92,6 +96,7 @@ pub fn of_queue(context: &mut Context, kind: EventKind, process: &Process, at: u
         ci: qp.ci,
         stalled_s: Some(seconds(waited)),
         cause: Some(cause),
+        peer: qp.peer,
         ..process_event(context, kind, process, message)
     });
 }

@@ -1,5 +1,6 @@
 //! The evidence behind one verdict, in words.
 
+use model::observation::CqState;
 use model::report::explanation::ExplainedSample;
 use model::report::text::or_dash;
 use model::report::{Activity, Cause, Explanation, KernelQp, Qp, QpState, SCHEMA};
@@ -91,12 +92,14 @@ fn confidence(qp: &Qp, stall: Option<&Stall>, kernel_shows_it: bool) -> String {
     };
     let ground = match stall.confirmation() {
         Confirmation::Pending => "the process's activity is not known yet",
+        Confirmation::Unpolled if stall.snapshot().cq == CqState::HasCompletion => "the process has not polled it",
         Confirmation::Unpolled => "the process does not poll, so the sends may well have completed",
         Confirmation::Unconfirmed(_) => qp.reason.as_deref().unwrap_or("nothing confirms it"),
         Confirmation::Confirmed(Ground::NoLibraryMapped) => {
             "the process has no UCX library whose polling could be checked"
         }
-        Confirmation::Confirmed(Ground::QpError) => "the kernel has the QP in the error state",
+        Confirmation::Confirmed(Ground::QpError) => "the QP is in the error state",
+        Confirmation::Confirmed(Ground::NoCompletion) => "its completion queue has nothing for it",
         Confirmation::Confirmed(Ground::LinkDown) => "its port is down",
         Confirmation::Confirmed(Ground::NeighboursAdvance) => "other QPs of the same worker complete, so it is polled",
         Confirmation::Confirmed(Ground::Polls) => "the process is shown to poll",
@@ -114,7 +117,7 @@ fn confidence(qp: &Qp, stall: Option<&Stall>, kernel_shows_it: bool) -> String {
 fn points_at(qp: &Qp, port: &PortEvidence) -> &'static str {
     match qp.cause {
         None => "no fault",
-        Some(Cause::NotPolling) => "this process, which does not call UCX; that is normal in a compute phase",
+        Some(Cause::NotPolling) => "this process, which does not poll; that is normal in a compute phase",
         Some(Cause::LinkDown) => "this node: its port, the cable, or the port at the cable's other end",
         Some(Cause::LinkErrors) => "this node: its link is damaging packets",
         Some(Cause::ReceiverNotReady) => {

@@ -45,7 +45,8 @@ pub fn review_visibility(process: &mut Process, context: &mut Context) {
     if let Some(kind) = process.review_reach(context.now()) {
         events::of_process(context, kind, process);
     }
-    if matches!(process.visibility().0, Visibility::Stale | Visibility::OptedOut | Visibility::NoVfs) {
+    let has_no_source = process.visibility().0 == Visibility::NoVfs && !process.lacks_ucx_tree();
+    if has_no_source || matches!(process.visibility().0, Visibility::Stale | Visibility::OptedOut) {
         end(process, context);
     }
 }
@@ -65,16 +66,21 @@ pub fn take_trouble(process: &mut Process, trouble: Trouble, context: &mut Conte
     review_visibility(process, context);
 }
 
-pub fn take_queues(process: &mut Process, update: QueueUpdate, context: &mut Context) {
+pub fn take_queues(process: &mut Process, mut update: QueueUpdate, context: &mut Context) {
     let (now, is_first) = (context.now(), process.reach().answered().is_none());
     if let Some(since) = process.reach_mut().note_answer(now) {
         process.table_mut().queues_mut().iter_mut().for_each(|queue| queue.excuse_interruption(since, now));
     }
+    for at in update.listing.iter().flat_map(|listing| process.table().missing_from(listing)) {
+        report_end(process, at, Ending::Closed, context);
+    }
+    process.peers_mut().take(&mut update);
+    process.reach_mut().note_verbs_coverage(update.coverage.verbs);
+    if update.has_received {
+        process.traffic_mut().note_packets(now);
+    }
     process.table_mut().set_coverage(update.coverage);
     if let Some(listing) = update.listing {
-        for at in process.table().missing_from(&listing) {
-            report_end(process, at, Ending::Closed, context);
-        }
         let grew = process.table_mut().relist(listing, || Queue::new(context.next_serial(), is_first));
         if grew && !is_first {
             process.note_growth(now);

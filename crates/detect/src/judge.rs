@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use model::observation::CqState;
 use model::readings::ActivityReading;
 use model::report::{Activity, Cause, EventKind};
 use model::units::Time;
@@ -73,6 +74,9 @@ pub fn judge(process: &mut Process, context: &mut Context) {
         stall.assess(context.now(), confirmation, cause);
         let kind = match due.filter(|due| stall.escalate(*due)) {
             Some(Reported::Stuck) => EventKind::Stuck,
+            Some(Reported::Unconfirmed) if confirmation == Confirmation::Unconfirmed(Doubt::ErrorWasPolled) => {
+                EventKind::QpError
+            }
             Some(Reported::Unconfirmed) => EventKind::Unconfirmed,
             Some(Reported::Unpolled) => EventKind::Unpolled,
             Some(Reported::Nothing) | None => continue,
@@ -117,7 +121,8 @@ impl StallContext {
             let has_stopped = process.activity_after(advanced).is_some_and(|(_, it)| polls(it) == Some(false));
             is_recent && (Some(advanced) >= answered || !has_stopped)
         };
-        let (neighbours, others): (Vec<_>, Vec<_>) = groups.iter().partition(|group| group.is_polled_with(own));
+        let (neighbours, others): (Vec<_>, Vec<_>) =
+            groups.iter().filter(|group| group.has_poller()).partition(|group| group.is_polled_with(own));
         Self {
             key,
             port: evidence_of_group(process, own, key.port, key.since, context),
@@ -132,7 +137,8 @@ impl StallContext {
 
 impl Case<'_> {
     fn is_in_error(&self) -> bool {
-        self.process.shown_by_kernel(self.at).is_some_and(ShownQp::is_in_error)
+        self.stall.snapshot().cq.shows_failure()
+            || self.process.shown_by_kernel(self.at).is_some_and(ShownQp::is_in_error)
     }
 
     fn confirmation(&self) -> Confirmation {
@@ -140,7 +146,7 @@ impl Case<'_> {
         let may_wait_for_receiver =
             self.around.receiver_busy && self.stall.counted() < self.context.settings().quiet_after.0;
         match self.confirmation_if_owed() {
-            Confirmation::Unpolled => Confirmation::Unpolled,
+            unchanged @ (Confirmation::Unpolled | Confirmation::Unconfirmed(Doubt::ErrorWasPolled)) => unchanged,
             _ if self.stall.is_presumed() => Confirmation::Unconfirmed(Doubt::Unsignalled),
             unchanged @ (Confirmation::Pending | Confirmation::Confirmed(Ground::QpError | Ground::LinkDown)) => {
                 unchanged
@@ -152,9 +158,16 @@ impl Case<'_> {
 
     fn confirmation_if_owed(&self) -> Confirmation {
         let (facts, port) = (self.process.facts(), &self.around.port);
+        let cq = self.stall.snapshot().cq;
+        match cq {
+            CqState::HasCompletion => return Confirmation::Unpolled,
+            CqState::ErrorWasPolled => return Confirmation::Unconfirmed(Doubt::ErrorWasPolled),
+            CqState::NotRead | CqState::LacksCompletion | CqState::HasError => {}
+        }
         let ground = [
             (self.is_in_error(), Ground::QpError),
             (port.down, Ground::LinkDown),
+            (cq == CqState::LacksCompletion, Ground::NoCompletion),
             (!facts.ucx, Ground::NoLibraryMapped),
             (self.around.neighbours_advance, Ground::NeighboursAdvance),
         ];

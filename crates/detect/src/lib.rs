@@ -21,6 +21,7 @@ mod keepalive;
 mod kernel;
 mod needs;
 mod overview;
+mod peers;
 mod port_traffic;
 pub mod ports;
 mod process;
@@ -302,7 +303,7 @@ impl Detector {
     pub fn has_open_questions(&self, now: Time) -> bool {
         let is_awaited = |it: &Process| it.is_observed() && (it.is_unread() || it.table().unexamined() > 0);
         !self.ports_were_read
-            || self.processes.values().any(is_awaited)
+            || self.processes.values().any(|process| is_awaited(process) || process.is_being_searched())
             || self.jobs.iter().any(|(_, job)| job.is_nearly_decided())
             || self.first_pass().left_open(now, &Scope::default()) > 0
     }

@@ -42,7 +42,8 @@ pub fn of_process(id: ProcId, process: &Process, jobs: &Jobs, kernel_askers: usi
         let gap = if matches!(trouble, Some(Trouble::Refused(_))) { RETRY_REFUSED } else { Duration::ZERO };
         needs.push(need(Read::Sweep, at_once, gap, false));
         if trouble.is_none() && !process.is_unread() {
-            needs.push(need(Read::Listing, at_once, gap, false));
+            let is_silent = jobs.silence(&process.facts().owner, context.now()).is_some();
+            needs.push(need(Read::Listing, at_once, gap, is_silent && process.is_being_searched()));
             let due = followed(process, context).enumerate().filter_map(|(turn, (_, queue, stall))| {
                 let is_close = turn < FOLLOWED_CLOSELY || stall.is_doubted();
                 let rest =

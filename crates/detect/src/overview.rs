@@ -41,6 +41,7 @@ struct Totals<'a> {
     qps_in_error: u64,
     unread: u64,
     may_lack_a_queue: u64,
+    with_unread_verbs_qps: u64,
     /// Those that wait for the first reading of something new, in order.
     starting: Vec<Pid>,
 }
@@ -61,7 +62,7 @@ impl<'a> Node<'a> {
             jobs: jobs.into_values().collect(),
             processes,
             ports,
-            qps_in_error: totals.qps_in_error,
+            qps_in_error: totals.qps_in_error + totals.queues.failed,
             ..Report::default()
         };
         let mut findings = queue_findings(&totals);
@@ -94,7 +95,7 @@ impl<'a> Node<'a> {
             let is_new = !self.context.is_check() && process.grew().is_some_and(|time| now - time < FIRST_READING);
             let is_unread = process.is_observed() && process.is_unread();
             // UCX mounts its tree a moment after it is loaded.
-            let awaits_tree = process.visibility().0 == Visibility::NoVfs;
+            let awaits_tree = process.visibility().0 == Visibility::NoVfs || process.lacks_ucx_tree();
             if is_new && (is_unread || awaits_tree || counts.unexamined > 0) {
                 totals.starting.push(process.facts().pid);
                 counts.unexamined = 0;
@@ -103,6 +104,8 @@ impl<'a> Node<'a> {
             }
             totals.queues += counts;
             totals.may_lack_a_queue += u64::from(process.is_observed() && process.table().coverage().may_lack_a_queue);
+            let has_gap = process.table().coverage().verbs.is_some_and(|verbs| verbs.gap.is_some());
+            totals.with_unread_verbs_qps += u64::from(process.is_observed() && has_gap);
             // A job that has gone on without the QP no longer waits for it.
             if self.jobs.silence(&process.facts().owner, now).is_some() {
                 totals.qps_in_error += process.kernel().all().filter(|shown| shown.has_reported_error()).count() as u64;
@@ -134,6 +137,8 @@ impl<'a> Node<'a> {
         findings.extend(processes(totals.starting.len() as u64, Status::Ok, "with new QPs that are not read yet", ""));
         let remedy = "start jobs under `qpwatch run`, which lists them all";
         findings.extend(processes(totals.may_lack_a_queue, Status::Ok, "whose mount may leave out a new QP", remedy));
+        let (what, remedy) = ("with QPs that are not all read", "each process's `coverage.unlisted` says why");
+        findings.extend(processes(totals.with_unread_verbs_qps, Status::Ok, what, remedy));
         match self.blind_spots {
             None => findings.push(Finding::blind_spot("the node has not been searched yet".into(), "")),
             // Their text can name other users' processes.
@@ -176,7 +181,7 @@ impl<'a> Node<'a> {
                     "with UCX and no VFS",
                     "start the job under `qpwatch run`, or see `qpwatch doctor`",
                 ),
-                Visibility::NoUcx => (Status::Ok, "with RDMA and no UCX", ""),
+                Visibility::NoUcx => (Status::Ok, "with RDMA, and no QP that can be read", ""),
                 Visibility::OptedOut => (Status::Ok, "opted out", ""),
             };
             let status = if self.context.settings().accept.contains(&visibility) { Status::Ok } else { status };
@@ -230,7 +235,7 @@ fn queue_findings(totals: &Totals) -> Vec<Finding> {
         blind(counts.unexamined, Status::Unknown, "not read yet", "wait, or raise `[watch] cpu_budget`"),
         blind(counts.undecided, Status::Ok, "undecidable or just closed", ""),
         fault(
-            totals.qps_in_error,
+            totals.qps_in_error + counts.failed,
             Status::Warning,
             "in the error state",
             "see the job's output, and `rdma res show qp`",

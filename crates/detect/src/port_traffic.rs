@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use model::readings::PortReading;
-use model::report::Workload;
+use model::report::{TreeAccess, Workload};
 use model::units::Time;
 
 use crate::context::Context;
 use crate::process::Process;
+use crate::reach;
 
 /// Packets a second that a port carries for others, such as IPoIB and file systems, while a job hangs.
 pub const BACKGROUND: f64 = 1000.0;
@@ -120,7 +121,9 @@ impl PortTraffic {
 /// Whether it can send in a way that neither its queues nor the kernel shows.
 fn hides_traffic(process: &Process) -> bool {
     let facts = process.facts();
-    let by_queues = process.is_observed() && !facts.other_rdma;
+    let needs_verbs = facts.other_rdma || reach::tree_access(facts) == Some(TreeAccess::Verbs);
+    let by_queues =
+        if needs_verbs { process.shows_its_verbs_qps() && !process.lacks_ucx_tree() } else { process.is_observed() };
     let shows_the_other_library = || process.kernel_only().any(|shown| shown.qp().kind == "RC");
     let by_kernel = || process.kernel().compared().is_some() && (!facts.other_rdma || shows_the_other_library());
     process.devices().next().is_some() && !(facts.stopped || by_queues || by_kernel())

@@ -4,12 +4,13 @@ use std::collections::HashSet;
 
 use model::evidence::{Access, Facts};
 use model::readings::{ActivityReading, CallReading};
-use model::report::{Activity, CallKind, EventKind, Visibility};
+use model::report::{Activity, CallKind, EventKind, Peer, TreeAccess, Visibility};
 use model::units::{QpNum, Time};
 
 use crate::call::Call;
 use crate::kernel::{KernelView, ShownQp};
-use crate::reach::Reach;
+use crate::peers::Peers;
+use crate::reach::{self, Reach};
 use crate::settings::Rules;
 use crate::table::QueueTable;
 use crate::traffic::Traffic;
@@ -19,6 +20,7 @@ pub struct Process {
     reach: Reach,
     table: QueueTable,
     kernel: KernelView,
+    peers: Peers,
     traffic: Traffic,
     activity: Option<(Time, ActivityReading)>,
     call: Call,
@@ -32,8 +34,8 @@ pub struct Process {
 
 impl Process {
     pub fn new(facts: Facts, appeared: Option<Time>) -> Self {
-        let (reach, table, kernel, traffic, activity, call, worked, spun, moved_tcp) = Default::default();
-        Self { facts, reach, table, kernel, traffic, activity, call, worked, spun, moved_tcp, grew: appeared }
+        let (reach, table, kernel, peers, traffic, activity, call, worked, spun, moved_tcp) = Default::default();
+        Self { facts, reach, table, kernel, peers, traffic, activity, call, worked, spun, moved_tcp, grew: appeared }
     }
 
     pub fn facts(&self) -> &Facts {
@@ -71,6 +73,25 @@ impl Process {
         &mut self.kernel
     }
 
+    pub fn peers_mut(&mut self) -> &mut Peers {
+        &mut self.peers
+    }
+
+    /// The other end of the queue at `at`, as far as it is known.
+    pub fn peer(&self, at: usize) -> Peer {
+        let queue = &self.table.queues()[at];
+        let is_stalled = queue.stall().is_some() || queue.drained().is_some();
+        let known = self.kernel_key(at).and_then(|(device, number)| self.peers.of(device, number, is_stalled));
+        let by_kernel = || self.shown_by_kernel(at).and_then(|shown| shown.qp().peer_qp_num);
+        known.unwrap_or_else(|| Peer { peer_qp_num: by_kernel(), ..Peer::default() })
+    }
+
+    /// The peers from which NCCL waits for a message. Other libraries post their receives in advance.
+    pub fn awaited_peers(&self) -> impl Iterator<Item = Peer> {
+        let is_known = self.facts.other_rdma && self.is_observed();
+        self.peers.receiving().filter(move |&at| is_known && at < self.table.queues().len()).map(|at| self.peer(at))
+    }
+
     pub fn traffic(&self) -> &Traffic {
         &self.traffic
     }
@@ -98,6 +119,20 @@ impl Process {
 
     pub fn is_observed(&self) -> bool {
         self.visibility().0 == Visibility::Observed
+    }
+
+    /// Whether it has UCX, and only the QPs of its other libraries can be read.
+    pub fn lacks_ucx_tree(&self) -> bool {
+        self.facts.ucx && reach::tree_access(&self.facts) == Some(TreeAccess::Verbs)
+    }
+
+    pub fn is_being_searched(&self) -> bool {
+        self.table.coverage().verbs.is_some_and(|verbs| verbs.is_searching)
+    }
+
+    /// Whether it has QPs of libibverbs, and all of them are read.
+    pub fn shows_its_verbs_qps(&self) -> bool {
+        self.is_observed() && self.table.coverage().verbs.is_some_and(|verbs| verbs.has_queues && verbs.gap.is_none())
     }
 
     /// Whether its queues have yet to be asked for with any result.

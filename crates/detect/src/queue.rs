@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use model::observation::{Observation, Owed, Position, Ruling, Seen, Snapshot};
-use model::report::QpState;
+use model::observation::{CqState, Observation, Owed, Position, Ruling, Seen, Snapshot};
+use model::report::{QpState, Transport};
 use model::units::{Index, QpNum, Time};
 
 use crate::keepalive::Keepalives;
@@ -147,7 +147,10 @@ impl Queue {
         if posts > 0 {
             self.posted = sample.time;
         }
-        let traffic = self.keepalives.are_exceeded(posts.into(), last.time, sample.time);
+        let traffic = match sample.snapshot.transport {
+            Transport::Verbs => posts > 0,
+            _ => self.keepalives.are_exceeded(posts.into(), last.time, sample.time),
+        };
         if self.stall.is_some() {
             return Outcome { traffic, ..self.advance_stall(sample) };
         }
@@ -188,18 +191,21 @@ impl Queue {
             }
             _ => stall.doubt(),
         };
-        let recovered = if ended { self.end_stall(position) } else { None };
+        let recovered = if ended { self.end_stall(sample.snapshot) } else { None };
         Outcome { completed: ended && step == Step::Completed, moved: ended, traffic: false, recovered }
     }
 
     /// Gives the stall whose recovery can be reported, if there is one.
-    fn end_stall(&mut self, position: Position) -> Option<Box<Stall>> {
+    fn end_stall(&mut self, snapshot: Snapshot) -> Option<Box<Stall>> {
         if let Some(stall) = self.stall.take().filter(|stall| stall.reported() != Reported::Nothing) {
             self.drained = Some(stall);
         }
         self.drained.take_if(|stall| {
             // The warning of an unpolled queue was about its process, which has now polled.
-            stall.reported() == Reported::Unpolled || progress::has_done_new_work(stall.snapshot().position, position)
+            stall.reported() == Reported::Unpolled
+                // Where the completion queue is read, a failure would show.
+                || snapshot.cq != CqState::NotRead
+                || progress::has_done_new_work(stall.snapshot().position, snapshot.position)
         })
     }
 

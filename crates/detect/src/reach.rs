@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use model::evidence::{Access, Facts};
-use model::observation::Trouble;
+use model::observation::{Trouble, VerbsCoverage};
 use model::report::{EventKind, TreeAccess, Visibility};
 use model::units::Time;
 
@@ -19,6 +19,8 @@ pub struct Reach {
     /// A read has not come back.
     silent: bool,
     answered: Option<Time>,
+    /// Why no QP of its libibverbs is read.
+    lacks_verbs_qps: Option<&'static str>,
     /// It has been out of sight since it last answered.
     interrupted: bool,
     reported_unresponsive: bool,
@@ -35,7 +37,7 @@ pub fn tree_access(facts: &Facts) -> Option<TreeAccess> {
 
 /// Its tree is served by the process itself, which is not running.
 fn cannot_answer(facts: &Facts) -> bool {
-    facts.stopped && tree_access(facts).is_some_and(|access| access != TreeAccess::Directory)
+    facts.stopped && tree_access(facts).is_some_and(|access| matches!(access, TreeAccess::Mount | TreeAccess::Bridge))
 }
 
 impl Reach {
@@ -48,6 +50,11 @@ impl Reach {
         let is_plain_files = tree_access(facts) == Some(TreeAccess::Directory);
         let is_orphaned_mount = !facts.alive && tree_access(facts) == Some(TreeAccess::Mount);
         match (&facts.access, &self.trouble) {
+            (Access::Tree { source: TreeAccess::Verbs, .. }, _) => match self.why_no_verbs_qps() {
+                None => (Visibility::Observed, None),
+                Some(_) if facts.ucx => no_vfs,
+                reason => (Visibility::NoUcx, reason),
+            },
             (_, Some(Trouble::Disconnected)) if outlived && facts.ucx => {
                 (Visibility::NoVfs, Some("it runs on, and its VFS has been disconnected"))
             }
@@ -63,7 +70,9 @@ impl Reach {
                 (Visibility::NoUcx, Some("it uses no RDMA device"))
             }
             (Access::Nothing, _) | (_, Some(Trouble::Unmounted)) if facts.ucx && facts.alive => no_vfs,
-            (Access::Nothing, _) => (Visibility::NoUcx, Some("it uses RDMA through another library")),
+            (Access::Nothing, _) => {
+                (Visibility::NoUcx, Some("it uses RDMA, but not through libibverbs on mlx5 or rxe"))
+            }
             (_, Some(Trouble::Unmounted)) if !facts.alive => dead,
             (_, Some(Trouble::Refused(why))) => (Visibility::Denied, Some(why)),
             // Before the loss of a reader, which only a read can undo, and a stopped process gets none.
@@ -75,6 +84,21 @@ impl Reach {
             _ if self.silent => unresponsive("its VFS does not answer"),
             _ => (Visibility::Observed, None),
         }
+    }
+
+    fn why_no_verbs_qps(&self) -> Option<&str> {
+        match &self.trouble {
+            Some(Trouble::Refused(why)) => Some(why),
+            Some(Trouble::NoReader) => Some("its reader was killed or stopped, and will be replaced"),
+            Some(Trouble::Disconnected | Trouble::Unmounted) => Some("it is exiting"),
+            None if self.silent => Some("its memory does not answer"),
+            None => self.lacks_verbs_qps,
+        }
+    }
+
+    pub fn note_verbs_coverage(&mut self, coverage: Option<VerbsCoverage>) {
+        let without_qps = coverage.filter(|coverage| !coverage.has_queues);
+        self.lacks_verbs_qps = without_qps.map(|coverage| coverage.gap.unwrap_or("it has no QP of libibverbs"));
     }
 
     /// Whether a read is worth sending.

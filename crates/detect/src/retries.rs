@@ -93,7 +93,7 @@ fn decide(processes: &BTreeMap<ProcId, Process>, context: &Context) -> Vec<(Proc
             continue;
         }
         // A wait that has just begun may be the first sign, and the first retry can be seconds away.
-        let waits = process.present_reading().is_some_and(ActivityReading::polls_ucx);
+        let waits = process.present_reading().is_some_and(ActivityReading::polls_ucx) || process.shows_its_verbs_qps();
         if waits && silence.is_some_and(|silence| silence <= context.stuck_after()) {
             actions.push((id, Action::Await));
         }

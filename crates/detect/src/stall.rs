@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use model::observation::{Owed, Position, Ruling, Snapshot};
+use model::observation::{CqState, Owed, Position, Ruling, Snapshot};
 use model::report::{Cause, Method};
 use model::units::Time;
 
@@ -90,6 +90,8 @@ pub enum Doubt {
     ReceiverBusy,
     /// The stall is only presumed.
     Unsignalled,
+    /// The QP has failed. The program knows, and may go on without it.
+    ErrorWasPolled,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -101,6 +103,8 @@ pub enum Ground {
     NeighboursAdvance,
     Polls,
     PortRetries,
+    /// Its completion queue has nothing for it.
+    NoCompletion,
 }
 
 /// The gravest event that a stall has raised.
@@ -147,6 +151,9 @@ impl Stall {
     /// Takes a sample that shows no completion.
     pub fn hold(&mut self, sample: Sample) {
         let position = sample.snapshot.position;
+        if self.snapshot.cq == CqState::HasCompletion {
+            self.excuse(self.held, sample.time);
+        }
         self.samples = self.samples.saturating_add((sample.time > self.held).into());
         // A stream passes through the same numbers, so without an index a doubt outlives the next sample.
         if position.has_index() || self.samples.is_multiple_of(SAMPLES_WITHOUT_AN_INDEX) {
@@ -196,8 +203,10 @@ impl Stall {
         if self.reported != Reported::Stuck || !matches!(cause, Cause::Unknown | Cause::NotPolling) {
             (self.confirmation, self.cause) = (confirmation, cause);
         }
-        let blames_the_network =
-            matches!(confirmation, Confirmation::Confirmed(_) | Confirmation::Unconfirmed(Doubt::Unsignalled));
+        let blames_the_network = matches!(
+            confirmation,
+            Confirmation::Confirmed(_) | Confirmation::Unconfirmed(Doubt::Unsignalled | Doubt::ErrorWasPolled)
+        );
         if blames_the_network && self.is_noteworthy() {
             self.suspected = Some((now, cause));
         }

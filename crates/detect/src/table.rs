@@ -25,7 +25,7 @@ pub struct QueueTable {
 pub struct Group {
     names: Arc<dyn QueueNames>,
     device: Option<String>,
-    poller: String,
+    poller: Option<String>,
     queues: Range<usize>,
     /// Its last completion that only a poll can have collected.
     advanced: Option<Time>,
@@ -38,6 +38,10 @@ impl Group {
 
     pub fn is_polled_with(&self, other: &Self) -> bool {
         self.poller == other.poller
+    }
+
+    pub fn has_poller(&self) -> bool {
+        self.poller.is_some()
     }
 
     pub fn positions(&self) -> Range<usize> {

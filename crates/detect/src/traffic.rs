@@ -31,7 +31,7 @@ impl Traffic {
         self.credits_requested = Some(now);
     }
 
-    /// The kernel shows that packets have passed.
+    /// The kernel or a receive queue shows that packets have passed.
     pub fn note_packets(&mut self, now: Time) {
         self.last = Some(now);
         self.progress += 1;

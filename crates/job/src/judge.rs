@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use jiff::SignedDuration;
 
+use super::addresses::Addresses;
 use super::evidence::{Evidence, NoAnswer};
 use super::groups::{self, Member};
 use super::node_report::NodeReport;
@@ -65,7 +66,8 @@ pub fn judge(
     let has_polling_rank = groups.iter().any(|group| group.activity == Activity::Polling);
     let held_up = is_stalled || (state != JobState::Communicating && has_polling_rank);
     let context = JobContext { ranks: &ranks, groups: &groups, places: &places, condition, held_up };
-    let suspects = suspects::find(&parts, &silent, &missing, &context);
+    let addresses = Addresses::of(&parts);
+    let suspects = suspects::find(&parts, &silent, &missing, &addresses, &context);
 
     let faulty_ports = || present().flat_map(Part::ports).filter(|port| !port.faults.is_empty());
     let warned = || parts.iter().filter_map(|part| Some(format!("{}: {}", part.host(), part.warning?)));
@@ -125,13 +127,23 @@ pub fn judge(
         suspects,
         groups,
         stuck,
-        stalls: listed
-            .map(|(host, stall)| HostStall { host: (*host).into(), task: None, stall: (*stall).clone() })
-            .collect(),
+        stalls: listed.map(|(host, stall)| with_both_ends(host, stall, &addresses)).collect(),
         stalls_omitted: omitted.saturating_add(stalls.len().saturating_sub(MOST_STALLS) as u64),
         watched: shares.reduce(f64::min),
         notes,
         tasks: Vec::new(),
+    }
+}
+
+fn with_both_ends(host: &str, stall: &Stall, addresses: &Addresses) -> HostStall {
+    let end = addresses.find(stall.peer);
+    HostStall {
+        host: host.into(),
+        task: None,
+        stall: stall.clone(),
+        peer_host: end.as_ref().map(|end| end.part.host().into()),
+        peer_port: end.as_ref().and_then(|end| end.port_name()),
+        peer_rank: end.and_then(|end| end.rank(stall.peer)?.rank),
     }
 }
 

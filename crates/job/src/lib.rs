@@ -1,6 +1,7 @@
 //! The rule that says whether a job hangs: its nodes' reports go in, and one verdict comes out.
 //! Nothing here does I/O or reads a clock.
 
+mod addresses;
 mod array;
 pub mod evidence;
 mod groups;
@@ -20,7 +21,9 @@ mod settings;
 pub mod stacks;
 pub mod summary;
 mod suspects;
+mod unreachable;
 pub mod verdict;
+mod waits;
 
 #[cfg(test)]
 mod tests;

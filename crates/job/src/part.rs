@@ -58,6 +58,7 @@ impl<'a> Part<'a> {
                 cause: qp.cause,
                 activity: rank.activity,
                 outcome: None,
+                peer: qp.peer,
             });
         }
 

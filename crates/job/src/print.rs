@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use super::rule::Condition;
 use super::verdict::{HostStall, Task, Verdict};
-use super::{groups, stacks};
+use super::{groups, stacks, unreachable};
 use model::report::text::{self, count, or_dash};
 use model::report::{JobState, Status};
 use model::units::Span;
@@ -124,6 +124,17 @@ pub fn verdict(verdict: &Verdict, with_tree: bool) -> String {
     if let Some(advice) = advice(verdict) {
         let _ = writeln!(out, "\n{advice}");
     }
+    let mut paths = Vec::new();
+    for path in verdict.stalls.iter().filter_map(broken_path) {
+        if !paths.contains(&path) {
+            paths.push(path);
+        }
+    }
+    if !paths.is_empty() {
+        out.push('\n');
+    }
+    paths.iter().take(ROWS).for_each(|path| _ = writeln!(out, "{}", text::plain(path)));
+    more(&mut out, paths.len().saturating_sub(ROWS) as u64);
     let header = ["HOST", "RANK", "QP", "DEVICE", "STALL", "SINCE", "FOR", "CAUSE", "END"];
     list(&mut out, &header, verdict.stalls.iter().map(stall_row), verdict.stalls_omitted);
     if !verdict.notes.is_empty() {
@@ -136,7 +147,21 @@ pub fn verdict(verdict: &Verdict, with_tree: bool) -> String {
     out
 }
 
-fn stall_row(HostStall { host, task, stall }: &HostStall) -> Vec<String> {
+/// "rank 12 on n003 cannot reach n017, port mlx5_2:1".
+fn broken_path(HostStall { host, stall, peer_host, peer_port, .. }: &HostStall) -> Option<String> {
+    let peer = peer_host.clone().or(stall.peer.has_address().then(|| stall.peer.to_string()))?;
+    let port = peer_port.as_ref().map_or(String::new(), |port| format!(", port {port}"));
+    let rank = stall.rank.map_or(String::new(), |rank| format!("rank {rank} on "));
+    let verb = match stall {
+        _ if stall.recovered() => return None,
+        _ if !unreachable::is_of_a_path(stall) => "waits for a free receive buffer on",
+        _ if unreachable::is_firm(stall) => "cannot reach",
+        _ => "may not reach",
+    };
+    Some(format!("{rank}{host} {verb} {peer}{port}"))
+}
+
+fn stall_row(HostStall { host, task, stall, .. }: &HostStall) -> Vec<String> {
     vec![
         place(host, task.as_ref()),
         or_dash(stall.rank),

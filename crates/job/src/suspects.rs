@@ -1,17 +1,19 @@
-//! Tells the likely culprits from the victims. A stall alone says nothing against its node.
+//! Tells the likely culprits from the victims. A stall alone says nothing against its node, but its peer may.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use super::addresses::Addresses;
 use super::evidence::NoAnswer;
 use super::groups::{self, Group};
 use super::missing::Missing;
 use super::part::Part;
 use super::ranks::{Rank, Stance};
 use super::rule::Condition;
+use super::{unreachable, waits};
 use model::report::port::PortFault;
 use model::report::{Activity, Cause, Status, Visibility};
 use model::units::Pid;
@@ -39,11 +41,14 @@ enum Weight {
     Stopped,
     Gone,
     Silent,
+    Unreachable,
     Blocked,
     PortErrors,
+    EndOfPath,
     Unresponsive,
     NotPolling,
     InOtherCall,
+    WaitedFor,
     Absent,
     Polling,
 }
@@ -149,7 +154,13 @@ fn of_node(host: &str, reason: String) -> Suspect {
 }
 
 /// `silent` has each host that gave no report, with the reason.
-pub fn find(parts: &[Part], silent: &[(String, NoAnswer)], missing: &Missing, context: &JobContext) -> Vec<Suspect> {
+pub fn find<'a>(
+    parts: &'a [Part<'a>],
+    silent: &[(String, NoAnswer)],
+    missing: &Missing,
+    addresses: &Addresses<'a>,
+    context: &JobContext,
+) -> Vec<Suspect> {
     let mut found = context.of_ranks();
     let blamed = silent.iter().filter(|(_, no_answer)| no_answer.blames_node);
     found.extend(blamed.map(|(host, no_answer)| (Weight::Silent, of_node(host, no_answer.reason.clone()))));
@@ -168,10 +179,46 @@ pub fn find(parts: &[Part], silent: &[(String, NoAnswer)], missing: &Missing, co
             (Weight::Gone, Suspect { rank: Some(gone.rank), pid: gone.pid, ..suspect })
         }));
     }
+    let mut cut_off = None;
+    for node in unreachable::find(parts, addresses) {
+        cut_off = node.stands_out.then_some(node.host);
+        found.push((
+            if node.stands_out { Weight::Unreachable } else { Weight::EndOfPath },
+            of_node(node.host, node.reason),
+        ));
+    }
+    let waited_for = add_last_in_line(&mut found, &waits::last_in_line(parts, addresses));
+
     let has_stack = |place: &usize| context.groups[*place].position.is_some();
-    // The groups come largest first.
-    found.sort_by_key(|(weight, suspect)| (*weight, Reverse(suspect.group.filter(has_stack)), suspect.rank));
+    found.sort_by_key(|(weight, suspect)| {
+        let host = suspect.host.as_str();
+        let is_plain_fault = *weight <= Weight::Silent;
+        let later = (Some(host) != cut_off, !is_plain_fault, !waited_for.contains(host));
+        // The groups come largest first.
+        (later, *weight, Reverse(suspect.group.filter(has_stack)), suspect.rank)
+    });
     found.into_iter().map(|(_, suspect)| suspect).collect()
+}
+
+/// Receives show only the node, since its ranks wait for each other in ways that are not seen. So a suspect that is
+/// already known there stands for it. Gives the nodes' names.
+fn add_last_in_line<'a>(found: &mut Vec<(Weight, Suspect)>, nodes: &[&'a Part<'a>]) -> HashSet<&'a str> {
+    let hosts: HashSet<_> = nodes.iter().map(|part| part.host()).collect();
+    let mut with_suspect = HashSet::new();
+    for (_, suspect) in found.iter_mut() {
+        if let Some(host) = hosts.get(suspect.host.as_str()) {
+            suspect.reason.push_str("; its node is waited for, and waits for no other");
+            with_suspect.insert(*host);
+        }
+    }
+    for part in nodes.iter().filter(|part| !with_suspect.contains(part.host())) {
+        let mut suspect = of_node(part.host(), "is waited for, and waits for no other node".into());
+        if let [only] = part.ranks[..] {
+            (suspect.rank, suspect.pid) = (only.rank, Some(only.pid));
+        }
+        found.push((Weight::WaitedFor, suspect));
+    }
+    hosts
 }
 
 /// The worst fault of the node's own links.

@@ -74,6 +74,11 @@ pub struct HostStall {
     pub task: Option<String>,
     #[serde(flatten)]
     pub stall: Stall,
+    /// The QP's other end, where its address is known and is that of one of the job's nodes.
+    pub peer_host: Option<String>,
+    /// Such as `mlx5_2:1`.
+    pub peer_port: Option<String>,
+    pub peer_rank: Option<u32>,
 }
 
 /// One task of an array.

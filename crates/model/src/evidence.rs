@@ -57,7 +57,7 @@ pub struct Facts {
     pub access: Access,
 }
 
-/// Whether there is a tree to read.
+/// Whether there are queues to read.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Access {
     /// `path` is the tree's root as its process sees it. `mount` tells a new mount from the one it covers.

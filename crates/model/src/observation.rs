@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::report::{Method, Transport};
+use crate::report::{Method, Peer, Transport};
 use crate::units::{Index, QpNum};
 
 /// What one read of a process has shown of its queues.
@@ -18,6 +18,22 @@ pub struct QueueUpdate {
     /// In the order in which they were made.
     pub observations: Vec<Observation>,
     pub coverage: QueueCoverage,
+    /// The peers of its connected QPs, if they have changed.
+    pub connections: Option<Vec<Connection>>,
+    /// Where the waiting requests of QPs that have no fixed peer are to go.
+    pub targets: Vec<Connection>,
+    /// Whether a message has arrived since the last read, where the source can tell.
+    pub has_received: bool,
+    /// The positions of the QPs with a few receives posted, for which nothing has arrived since the last read.
+    pub receiving: Vec<u32>,
+}
+
+/// A QP and its other end. Recordings store it under these names.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Connection {
+    pub device: String,
+    pub qp_num: QpNum,
+    pub peer: Peer,
 }
 
 /// How a process's queues are read, and what may be missing.
@@ -33,14 +49,25 @@ pub struct QueueCoverage {
     pub may_lack_a_queue: bool,
     /// How many sets of queues it polls apart from each other. See `ListedGroup::poller`.
     pub pollers: usize,
+    /// `None` unless its libibverbs is read.
+    pub verbs: Option<VerbsCoverage>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct VerbsCoverage {
+    pub has_queues: bool,
+    pub is_searching: bool,
+    /// Why some or all of its QPs are not read.
+    pub gap: Option<&'static str>,
 }
 
 /// Queues that are on one device, and are polled together.
 pub struct ListedGroup {
     pub names: Arc<dyn QueueNames>,
     pub device: Option<String>,
-    /// One call collects the completions of all the groups that have the same poller.
-    pub poller: String,
+    /// One call collects the completions of all the groups that have the same poller. `None` where the source
+    /// reads the completion queue, and so need not know.
+    pub poller: Option<String>,
     /// Its position among the groups of the listing before.
     pub previous: Option<u32>,
     /// Each queue's position in the listing before, unless it is new.
@@ -90,6 +117,24 @@ pub struct Snapshot {
     /// polls, and its losses do not show as retries of the port.
     pub acked_in_software: bool,
     pub last_send: LastSend,
+    pub cq: CqState,
+}
+
+/// What a queue's completion queue holds for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CqState {
+    /// Only the process's activity can tell a completion that never came from one that was not polled.
+    NotRead,
+    LacksCompletion,
+    HasCompletion,
+    HasError,
+    ErrorWasPolled,
+}
+
+impl CqState {
+    pub fn shows_failure(self) -> bool {
+        matches!(self, Self::HasError | Self::ErrorWasPolled)
+    }
 }
 
 /// How far a queue has come.

@@ -1,6 +1,7 @@
 //! What the node's ports and processes were seen to be doing.
 
 use std::collections::BTreeMap;
+use std::net::Ipv6Addr;
 
 use serde::{Deserialize, Serialize};
 
@@ -46,6 +47,9 @@ pub struct PortReading {
     pub lacks_verbs: bool,
     /// The node booted so recently that drivers may still be loading, and links training.
     pub booting: bool,
+    pub lid: Option<u16>,
+    pub lid_mask_count: u8,
+    pub gids: Vec<Ipv6Addr>,
 }
 
 /// What tells one adapter from another.

@@ -58,6 +58,8 @@ impl Library {
     /// Wheels rename a library to `libucs-14c218c5.so.0.0.0`, and an upgrade leaves it `(deleted)`.
     pub fn at(path: &str) -> Self {
         let file = path.trim_end_matches(" (deleted)").rsplit(['/', ':']).next().unwrap_or_default();
+        // `qpwatch run` puts a hash before the name of its copy of the bridge.
+        let file = file.find("libqpwatch_bridge").map_or(file, |start| &file[start..]);
         let name = file.split(['.', '-']).next().unwrap_or_default();
         if !file.contains(".so") && !file.starts_with('[') {
             return Self { name: None, kind: Kind::Application };
@@ -144,6 +146,7 @@ mod tests {
             ("/usr/lib/openmpi/mca_pml_ucx.so", "mca_pml_ucx", Kind::Messaging),
             ("/opt/rocm/libhsa-runtime64.so.1", "libhsa", Kind::Gpu),
             ("/usr/lib/libze_intel_gpu.so.1", "libze_intel_gpu", Kind::Gpu),
+            ("/tmp/51bbceb5-libqpwatch_bridge.so", "libqpwatch_bridge", Kind::Neutral),
             ("/lib64/libc-2.28.so", "libc", Kind::Neutral),
             ("[vdso]", "[vdso]", Kind::Neutral),
             ("/usr/lib/libopenblas.so.0", "libopenblas", Kind::Application),

@@ -1,43 +1,45 @@
 //! The sources of send queues, one folder for each.
 //!
-//! A source has two halves. Its [`Reader`] may block, runs in a reader process, and returns raw values, which a
+//! A source has two halves. Its session may block, runs in a reader process, and returns raw values, which a
 //! recording stores. Its decoder is pure, and turns those values into what every queue has in common.
 
+mod combined;
+mod connections;
+mod memory;
+mod mlx5_request;
+mod request;
 pub mod ucx;
+pub mod verbs;
 
-use std::time::Duration;
-
-use model::need::Suspects;
 use model::observation::{QueueUpdate, Trouble};
 use model::units::Time;
 use serde::{Deserialize, Serialize};
 
-/// A process has one of these under way at most.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct ReadRequest {
-    pub wanted: Wanted,
-    pub now: Time,
-    /// Whether the site allows a process's memory to be read.
-    pub direct: bool,
-    pub interval: Duration,
-    pub stuck_after: Duration,
+pub use self::combined::{CombinedRead, CombinedReader};
+pub use self::request::{Outline, ReadRequest, Wanted};
+
+/// Reads one process.
+pub enum Reader {
+    Ucx(ucx::Session),
+    Combined(Box<CombinedReader>),
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Wanted {
-    /// Every queue, after a listing if there has been none.
-    Sweep,
-    /// Which queues there are. A source may put this off, to protect the job.
-    Listing,
-    /// By their positions in the last listing.
-    Suspects(Suspects),
-}
-
-/// The half of a source that reads one process.
-pub trait Reader: Send {
+impl Reader {
     /// May block for good. After `ReadResult::Failed`, the reader is dropped.
-    fn read(&mut self, request: &ReadRequest) -> ReadResult;
-    fn queue_count(&self) -> usize;
+    pub fn read(&mut self, request: &ReadRequest) -> ReadResult {
+        let result = match self {
+            Self::Ucx(session) => session.read(request).map(ReadResult::Ucx),
+            Self::Combined(reader) => reader.read(request).map(|read| ReadResult::Combined(Box::new(read))),
+        };
+        result.unwrap_or_else(ReadResult::Failed)
+    }
+
+    pub fn queue_count(&self) -> usize {
+        match self {
+            Self::Ucx(session) => session.queue_count(),
+            Self::Combined(reader) => reader.queue_count(),
+        }
+    }
 }
 
 /// The raw values that one request has brought.
@@ -45,19 +47,7 @@ pub trait Reader: Send {
 pub enum ReadResult {
     Failed(Trouble),
     Ucx(ucx::TreeRead),
-}
-
-/// What a read has brought, in terms that hold for every source.
-#[derive(Clone, Copy, Default)]
-pub struct Outline {
-    pub listed: bool,
-    /// How many queues there are, if they have changed.
-    pub queues: Option<usize>,
-    pub samples: usize,
-    /// A sweep has left queues for the next request.
-    pub unfinished: bool,
-    /// A listing is needed, and may be made at this time.
-    pub listing_due: Option<Time>,
+    Combined(Box<CombinedRead>),
 }
 
 impl ReadResult {
@@ -65,6 +55,7 @@ impl ReadResult {
         match self {
             Self::Failed(_) => Outline::default(),
             Self::Ucx(read) => read.outline(),
+            Self::Combined(read) => read.outline(),
         }
     }
 
@@ -73,6 +64,7 @@ impl ReadResult {
         match self {
             Self::Failed(_) => {}
             Self::Ucx(read) => read.keep_only(queues),
+            Self::Combined(read) => read.keep_only(queues),
         }
     }
 }
@@ -81,6 +73,7 @@ impl ReadResult {
 #[derive(Default)]
 pub struct Decoder {
     ucx: ucx::Decoder,
+    verbs: verbs::Decoder,
 }
 
 impl Decoder {
@@ -88,6 +81,7 @@ impl Decoder {
         match result {
             ReadResult::Failed(trouble) => Err(trouble.clone()),
             ReadResult::Ucx(read) => Ok(self.ucx.decode(now, read)),
+            ReadResult::Combined(read) => Ok(read.decode(now, &mut self.ucx, &mut self.verbs)),
         }
     }
 }

@@ -48,7 +48,7 @@ pub struct Rig {
     settings: WatchSettings,
     planner: Planner,
     world: Shared,
-    sessions: BTreeMap<ProcId, Session>,
+    sessions: BTreeMap<ProcId, Reader>,
 }
 
 pub fn kernel_qp(number: u32, state: &str, psn: u32) -> KernelQp {
@@ -248,7 +248,8 @@ impl Rig {
             Order::Read(id, request) => {
                 let (world, start) = (self.world.clone(), Instant::now());
                 let clock = move || start + world.0.lock().unwrap().waited;
-                let open = || Session::new(Box::new(self.world.clone()), Some(Pid(std::process::id())), clock);
+                let open =
+                    || Reader::Ucx(Session::new(Box::new(self.world.clone()), Some(Pid(std::process::id())), clock));
                 return Input::Read(*id, self.sessions.entry(*id).or_insert_with(open).read(request));
             }
             Order::Ports => Evidence::Ports(self.ports.clone()),

@@ -272,7 +272,7 @@ fn a_full_verbs_queue_is_healthy_while_the_kernel_sends_new_packets() {
     // Retransmissions go back and forth within the window.
     let last = rig.kernel[0].sq_psn.unwrap();
     rig.run_with(20.0, |rig| rig.kernel[0].sq_psn = Some(last - (rig.now.0 / 50 % 7) as u32 * 9));
-    assert_eq!((rig.kinds(), rig.report().qps[0].peer_qp_num.map(|peer| peer.0)), (vec![Stuck], Some(7)));
+    assert_eq!((rig.kinds(), rig.report().qps[0].peer.peer_qp_num.map(|peer| peer.0)), (vec![Stuck], Some(7)));
 }
 
 #[test]

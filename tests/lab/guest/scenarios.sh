@@ -125,13 +125,32 @@ verbs() {
     start "$1" ibv_rc_pingpong -d "rxe$job${ends[$1]}" -g 1 -p $((18000 + job)) -e -s 8 -n 2000000000 "${@:2}"
 }
 
-stopped_verbs_peer() {
+# Their QPs are read from memory alone.
+verbs_pair() {
     verbs 1
     until [[ -n $(ss -Hltn "sport = $((18000 + job))") ]]; do still_running && pause 1; done
     verbs 0 127.0.0.1
-    await 'rank 0 no-ucx*'
-    await 'rank 0 has kernel QPs'
+    WATCHERS=(direct)
+    await 'rank 0 observed verbs direct'
+    await 'rank 1 observed verbs direct'
     await 'job communicating'
+}
+
+# Either side may be the one that sends next. ibv_rc_pingpong's count of 7 retries means for ever here.
+restored_verbs() {
+    verbs_pair
+    drop_packets
+    now drop_packets
+    expect 'event stuck rank ? verbs*'
+    now restore_packets
+    restore_packets
+    expect 'event recovered rank ? verbs*'
+    still_running
+}
+
+stopped_verbs_peer() {
+    verbs_pair
+    WATCHERS=(direct vfs)
     kill -STOP "${pids[1]}"
     now 'peer stopped'
     goes_quiet

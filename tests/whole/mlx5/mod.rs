@@ -8,4 +8,5 @@ mod nodes;
 mod processes;
 mod stalls;
 pub mod support;
+mod verbs;
 mod waits;

@@ -1,6 +1,7 @@
 //! One port over time: its state, its best speed and the growth of its counters.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
 
 use strum::EnumCount;
 
@@ -74,6 +75,11 @@ pub struct History {
 }
 
 impl History {
+    pub fn retries_within(&self, span: Duration, now: Time) -> u64 {
+        let first = self.points.iter().find(|point| now - point.at <= span);
+        first.zip(self.points.back()).map_or(0, |(first, last)| last.of(Role::Retries) - first.of(Role::Retries))
+    }
+
     /// Takes a reading, and says how often the link has dropped since the one before.
     pub fn take(&mut self, now: Time, reading: &PortReading, settings: &Settings) -> u64 {
         if reading.absence.is_some() {

@@ -25,6 +25,7 @@ use model::units::Time;
 
 /// For this long, a busy node is a likelier reason for a late answer than a hung adapter.
 const SILENCE_ALLOWED: Duration = Duration::from_secs(10);
+const RECENT_RETRIES: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Default)]
 pub struct Ports {
@@ -120,7 +121,8 @@ impl Ports {
                 findings.extend(odd_one_out(history).filter(|_| faults.is_empty()));
             }
             let settled = faults.iter().filter(|fault| !fault.may_pass_after_boot);
-            ports.push(describe(history, required, settled.map(|fault| fault.kind).collect()));
+            let port = describe(history, required, settled.map(|fault| fault.kind).collect());
+            ports.push(Port { recent_retries: history.retries_within(RECENT_RETRIES, now), ..port });
         }
         for (device, port) in self.absent(settings) {
             findings.push(Finding {
@@ -272,6 +274,10 @@ fn describe(history: &History, required: bool, faults: Vec<PortFault>) -> Port {
         rate_gbps: last.rate_gbps.filter(|_| !history.is_down()),
         pcie_width: last.pcie_width,
         pcie_speed_gts: last.pcie_speed_gts,
+        lid: last.lid,
+        lid_mask_count: last.lid_mask_count,
+        gids: last.gids,
+        recent_retries: 0,
         required,
         faults,
         growth: history.growth.clone(),

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::groups::{self, Member};
 use model::report::{
-    Activity, Cause, Event, EventKind, Job, JobState, Port, Process, SCHEMA, Visibility, Workload, text,
+    Activity, Cause, Event, EventKind, Job, JobState, Peer, Port, Process, SCHEMA, Visibility, Workload, text,
 };
 use model::units::{Pid, QpNum, Span};
 
@@ -78,6 +78,8 @@ pub struct Stall {
     pub activity: Option<Activity>,
     /// The event that ended it; null while it lasts, or if its end was not seen.
     pub outcome: Option<EventKind>,
+    #[serde(flatten)]
+    pub peer: Peer,
 }
 
 /// The daemon's answer to `{"op": "summary"}`.
@@ -186,6 +188,7 @@ impl Summary {
                 cause: event.cause,
                 activity: event.activity,
                 outcome,
+                peer: event.peer,
             });
         }
         self.drop_pauses();

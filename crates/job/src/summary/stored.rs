@@ -6,7 +6,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use model::report::{Activity, Cause, EventKind, Job, Port, Process, Workload};
+use model::report::{Activity, Cause, EventKind, Job, Peer, Port, Process, Workload};
 use model::units::{Pid, QpNum};
 
 #[derive(Serialize, Deserialize)]
@@ -51,6 +51,8 @@ pub struct Stall {
     cause: Option<Cause>,
     activity: Option<Activity>,
     outcome: Option<EventKind>,
+    #[serde(flatten)]
+    peer: Peer,
 }
 
 impl From<super::Summary> for Summary {
@@ -133,6 +135,7 @@ impl From<super::Stall> for Stall {
             cause: model.cause,
             activity: model.activity,
             outcome: model.outcome,
+            peer: model.peer,
         }
     }
 }
@@ -151,6 +154,7 @@ impl From<Stall> for super::Stall {
             cause: stored.cause,
             activity: stored.activity,
             outcome: stored.outcome,
+            peer: stored.peer,
         }
     }
 }

@@ -5,7 +5,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, Serializer};
 
 use super::words::words;
-use super::{Activity, Cause, QpState, SCHEMA, Scope, Transport, Workload};
+use super::{Activity, Cause, Peer, QpState, SCHEMA, Scope, Transport, Workload};
 use crate::units::{Pid, QpNum};
 
 words! {
@@ -22,7 +22,7 @@ words! {
         Unconfirmed,
         /// A QP has been unpolled for longer than the site allows.
         Unpolled,
-        /// The kernel holds a QP in the error state while its process waits.
+        /// A QP stays in the error state while its process waits.
         QpError,
         Unresponsive,
         Responsive,
@@ -71,6 +71,8 @@ pub struct Event {
     pub ci: Option<u16>,
     pub stalled_s: Option<f64>,
     pub cause: Option<Cause>,
+    #[serde(flatten)]
+    pub peer: Peer,
     pub quiet_s: Option<f64>,
     /// For a port or an adapter: the processes that use the device.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -128,6 +130,7 @@ impl Event {
             ci: None,
             stalled_s: None,
             cause: None,
+            peer: Peer::default(),
             quiet_s: None,
             processes: Vec::new(),
         }

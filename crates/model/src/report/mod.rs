@@ -4,6 +4,7 @@ pub mod event;
 pub mod explanation;
 pub mod json;
 pub mod legacy;
+mod peer;
 pub mod port;
 pub mod position;
 pub mod print;
@@ -17,6 +18,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::event::{Event, EventKind};
 pub use self::explanation::Explanation;
+pub use self::peer::Peer;
 pub use self::port::Port;
 pub use self::position::Position;
 pub use self::words::*;
@@ -199,7 +201,7 @@ pub struct Process {
     /// The only ports that it may use, from `UCX_NET_DEVICES`; empty if it may use any.
     #[serde(default)]
     pub ports: Vec<String>,
-    /// QPs that the kernel shows for it and UCX does not.
+    /// QPs that the kernel shows for it, and that are not read otherwise.
     #[serde(default)]
     pub kernel_qps: Vec<KernelQp>,
     /// Where it is, as an index into its job's `positions`.
@@ -220,6 +222,9 @@ pub struct Process {
     /// A debugger or a tracer is attached to it.
     #[serde(default, skip_serializing_if = "is_false")]
     pub traced: bool,
+    /// For NCCL, which posts receives on demand: the peers from which it waits for a message.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub waits_for: Vec<Peer>,
 }
 
 /// How a process is read, and how fresh the reading is.
@@ -233,7 +238,7 @@ pub struct Coverage {
     pub oldest_look_s: Option<f64>,
     /// QPs that were found and not yet read. They count as unknown.
     pub unexamined: u64,
-    /// QPs that it may have and that UCX does not list, in words.
+    /// QPs that it may have and that are not read, in words.
     #[serde(default)]
     pub unlisted: Vec<String>,
 }
@@ -262,10 +267,10 @@ pub struct Qp {
     #[serde(default)]
     pub unconfirmed: bool,
     pub cause: Option<Cause>,
-    /// Why the state is unknown, or why a stall is unconfirmed.
+    /// Why the state is unknown, why a stall is unconfirmed, or how the QP has failed.
     pub reason: Option<String>,
-    /// The other end, where the kernel knows it.
-    pub peer_qp_num: Option<QpNum>,
+    #[serde(flatten)]
+    pub peer: Peer,
 }
 
 /// A QP as the kernel shows it over RDMA netlink.

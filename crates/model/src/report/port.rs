@@ -1,6 +1,7 @@
 //! One of the node's own ports, as reported.
 
 use std::collections::BTreeMap;
+use std::net::Ipv6Addr;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -35,6 +36,12 @@ pub struct Port {
     pub rate_gbps: Option<f64>,
     pub pcie_width: Option<u32>,
     pub pcie_speed_gts: Option<f64>,
+    /// Its address on InfiniBand. It also answers to those that differ in the last `lid_mask_count` bits.
+    pub lid: Option<u16>,
+    pub lid_mask_count: u8,
+    pub gids: Vec<Ipv6Addr>,
+    /// How many sends it has repeated in the last minute, for want of an answer.
+    pub recent_retries: u64,
     pub required: bool,
     pub faults: Vec<PortFault>,
     /// How much each error, retransmission and congestion counter has grown while watched.

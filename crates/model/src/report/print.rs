@@ -158,6 +158,9 @@ pub fn explanation(explanation: &Explanation) -> String {
         (or_dash(process.command.as_ref()), or_dash(process.owner.name()), or_dash(process.rank));
     line("Owner", &format!("{command}, pid {}, uid {}, job {job}, rank {rank}", process.pid, process.owner.uid));
     line("Queue", &format!("{}, id {}, {}", or_dash(qp.transport), qp.id, qp.path));
+    if qp.peer.has_address() {
+        line("Peer", &format!("QP {} at {}", or_dash(qp.peer.peer_qp_num), qp.peer));
+    }
     for (at, sample) in explanation.samples.iter().enumerate() {
         line(
             if at == 0 { "Samples" } else { "" },

@@ -48,7 +48,7 @@ words! {
 }
 
 words! {
-    Transport, "snake_case" { RcMlx5, DcMlx5, RcVerbs, Ud }
+    Transport, "snake_case" { RcMlx5, DcMlx5, RcVerbs, Ud, Verbs }
 }
 
 words! {
@@ -61,9 +61,9 @@ words! {
 }
 
 words! {
-    /// How a process's tree is reached.
+    /// How a process's queues are reached: UCX's tree in one of three ways, or libibverbs' own memory.
     #[schemars(rename = "Source")]
-    TreeAccess, "kebab-case" { Mount, Directory, Bridge }
+    TreeAccess, "kebab-case" { Mount, Directory, Bridge, Verbs }
 }
 
 words! {

@@ -66,6 +66,8 @@ pub struct Details {
     pub bridge_loaded: bool,
     pub bridge: bool,
     pub devices: Vec<String>,
+    /// It may have QPs that libibverbs drives, on a device whose provider can be read.
+    pub verbs: bool,
     /// It is a forked copy of its parent, and has opened no device itself.
     pub only_inherits: bool,
     /// Read only for a process that may be reported.
@@ -93,12 +95,15 @@ impl Details {
         let mpi = code.as_ref().is_some_and(|code| code.has(Library::is_mpi));
         let torch = has(&["libtorch_cpu"]);
         let labelled = labelled || ucx == Some(true) || !devices.is_empty() || mpi || torch;
+        let other_rdma = has(&["libnccl", "librccl"]);
+        let is_all_ucx = ucx.is_none() || has(&["libuct_ib"]) && !other_rdma;
         Self {
+            verbs: !is_all_ucx && has(&["libibverbs"]) && devices.iter().any(|name| has_known_provider(name, sysfs)),
             ucx,
             mpi,
             torch,
             gpu_runtime: code.as_ref().is_some_and(|code| code.has(|library| library.kind == Kind::Gpu)),
-            other_rdma: has(&["libnccl", "librccl"]),
+            other_rdma,
             bridge_loaded,
             bridge,
             devices,
@@ -162,6 +167,14 @@ fn device_names(open: &[OpenDevice], sysfs: &Path) -> Vec<String> {
         name.map_or_else(|_| file.clone(), |name| name.trim().to_owned())
     };
     files.into_iter().map(name).collect()
+}
+
+/// Whether it is an mlx5 device, or a software one on top of a network interface.
+fn has_known_provider(device: &str, sysfs: &Path) -> bool {
+    let dir = sysfs.join("class/infiniband").join(device);
+    let driver = fs::read_link(dir.join("device/driver")).unwrap_or_default();
+    driver.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"mlx5_core"))
+        || dir.join("parent").exists()
 }
 
 fn only_inherits(pid: Pid, thread: Pid, open: &[OpenDevice]) -> bool {

@@ -64,13 +64,25 @@ pub struct Key {
     pub tree: OsString,
 }
 
-/// How a reader gets to a tree.
+/// How a reader gets to a process's queues.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Address {
     pub ids: Ids,
     pub source: TreeAccess,
     pub root: OsString,
     pub pid: Option<Pid>,
+    pub in_memory: InMemory,
+}
+
+/// What there is to read in a process's memory, apart from UCX's endpoints.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct InMemory {
+    /// QPs of libibverbs.
+    pub verbs: bool,
+    /// Some of those may be UCX's.
+    pub beside_ucx: bool,
+    /// The bridge's log of peers.
+    pub peers: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

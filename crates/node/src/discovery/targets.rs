@@ -10,7 +10,7 @@ use super::mounts::Mounts;
 use super::parents::Parents;
 use super::process_table::{Entry, ProcessTable};
 use super::trees::{Tree, mounted_trees, named_trees};
-use super::{Address, Findings, Key, Search, Target, container};
+use super::{Address, Findings, InMemory, Key, Search, Target, container};
 use model::evidence::{Access, Facts};
 use model::readings::RankFacts;
 use model::report::text::count;
@@ -88,11 +88,7 @@ impl Matcher {
             if details.bridge {
                 trees.push(bridge_of(pid, entry));
             } else if has_queues_to_miss(entry, details, processes) || is_rank(entry, processes) {
-                targets.push(Target {
-                    key: Key { pid, start: entry.stat.start, tree: "".into() },
-                    facts: self.facts(pid, entry, Access::Nothing, search),
-                    address: None,
-                });
+                targets.push(self.target_without_tree(pid, entry, details, search));
             }
         }
         self.awaited = targets.iter().filter(|target| target.facts.ucx).map(|target| target.key.pid).collect();
@@ -126,6 +122,20 @@ impl Matcher {
             blind_spots.extend(container::blind_spot(Path::new(&search.sysfs)));
         }
         Findings { targets, blind_spots }
+    }
+
+    fn target_without_tree(&self, pid: Pid, entry: &Entry, details: &Details, search: &Search) -> Target {
+        let source = TreeAccess::Verbs;
+        let access = if details.verbs {
+            Access::Tree { source, path: format!("verbs:{pid}"), mount: 0 }
+        } else {
+            Access::Nothing
+        };
+        let facts = self.facts(pid, entry, access, search);
+        let address =
+            Address { ids: entry.identity.ids, source, root: "".into(), pid: Some(pid), in_memory: in_memory(entry) };
+        let address = matches!(facts.access, Access::Tree { .. }).then_some(address);
+        Target { key: Key { pid, start: entry.stat.start, tree: "".into() }, facts, address }
     }
 
     /// A process that has both is read through the bridge: only there can no read overlap an endpoint's teardown.
@@ -180,6 +190,7 @@ impl Matcher {
                 source: tree.source,
                 root: root.into(),
                 pid: facts.alive.then_some(tree.pid),
+                in_memory: tree.process.map(in_memory).unwrap_or_default(),
             }),
             facts,
         }
@@ -224,6 +235,15 @@ impl Matcher {
     fn exclusion(&self, uid: u32, command: &str, search: &Search) -> Option<Access> {
         let of_command = || matches_any(&search.exclude_commands, command).then_some("the site excludes its command");
         self.excluded.reason(uid).or_else(of_command).map(|reason| Access::OptedOut(reason.into()))
+    }
+}
+
+fn in_memory(entry: &Entry) -> InMemory {
+    let Some(details) = &entry.details else { return InMemory::default() };
+    InMemory {
+        verbs: details.verbs,
+        beside_ucx: details.verbs && details.ucx == Some(true),
+        peers: details.bridge_loaded && details.labels.as_ref().is_some_and(|labels| labels.learns_peers),
     }
 }
 

@@ -24,7 +24,8 @@ pub fn commands_to_read(file: &Path) -> u32 {
         1
     } else if is_in("hw_counters") || is_in("statistics") {
         DRIVER_COUNTERS
-    } else if file.ends_with("link_layer") {
+    } else if file.ends_with("link_layer") || is_in("gids") && !file.ends_with("0") {
+        // The kernel keeps RoCE's GIDs itself. Of InfiniBand's, only the first is read.
         0
     } else {
         PORT_QUERY

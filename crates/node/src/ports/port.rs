@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::io::ErrorKind;
+use std::net::Ipv6Addr;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -18,6 +19,8 @@ const DETAILS_EVERY: Duration = Duration::from_secs(5);
 /// A file that failed rests this long, and four times as long after each further failure.
 const FIRST_REST: Duration = Duration::from_secs(15);
 const LONGEST_REST: Duration = Duration::from_secs(24 * 3600);
+/// RoCE has two entries for each IP address of the port.
+const MOST_ROCE_GIDS: usize = 32;
 
 pub struct Port {
     sysfs: PathBuf,
@@ -117,6 +120,9 @@ impl Port {
             self.counter_files = counter_files(&self.sysfs, &self.device_dir, last.port, self.interface.as_deref());
             (last.pcie_max_width, last.pcie_max_speed_gts) = (width("max_link_width"), speed("max_link_speed"));
             self.listed = Some(now);
+            if last.is_up() == Some(true) {
+                pass.read_addresses(&self.dir, last);
+            }
         }
         last.phys_state = pass.value(&self.dir.join("phys_state"), state_word);
         let rate = pass.value(&self.dir.join("rate"), |text| Some((leading_number(text)?, link_mode(text))));
@@ -169,6 +175,23 @@ impl Pass<'_> {
         // Not as of the reading's start: that is long ago if the device hung in between.
         self.commands.charge(self.now.max(Instant::now()), commands_to_read(path));
         text
+    }
+
+    /// A port that lacks these files has no fault: its QPs' peers only cannot name it.
+    fn read_addresses(&mut self, dir: &Path, port: &mut PortReading) {
+        let has_lid = port.is_infiniband();
+        let mut read =
+            |file: &str| Some(dir.join(file)).filter(|path| path.exists()).and_then(|path| self.text(&path).ok());
+        if has_lid {
+            let lid = read("lid").and_then(|text| u16::from_str_radix(text.strip_prefix("0x")?, 16).ok());
+            port.lid = lid.filter(|lid| *lid != 0);
+            port.lid_mask_count = read("lid_mask_count").and_then(|text| text.parse().ok()).unwrap_or(0);
+        }
+        let gids = (0..if has_lid { 1 } else { MOST_ROCE_GIDS }).filter_map(|index| read(&format!("gids/{index}")));
+        // An entry that is not in use has no interface id.
+        port.gids =
+            gids.filter_map(|text| text.parse().ok()).filter(|gid: &Ipv6Addr| gid.to_bits() as u64 != 0).collect();
+        port.gids.dedup();
     }
 
     fn counter(&mut self, name: &str, path: &Path) -> Option<(String, u64)> {

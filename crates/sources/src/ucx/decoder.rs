@@ -1,10 +1,12 @@
 //! Turns what was read from one process's tree into observations. Pure, so a recording decodes as the live read did.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use model::observation::{LastSend, ListedGroup, Observation, QueueCoverage, QueueNames, QueueUpdate, Seen, Snapshot};
-use model::report::{Method, Transport};
+use model::observation::{
+    Connection, LastSend, ListedGroup, Observation, QueueCoverage, QueueNames, QueueUpdate, Seen, Snapshot,
+};
+use model::report::{Method, Peer, Transport};
 use model::units::{QpNum, Time};
 
 use super::history::History;
@@ -74,7 +76,26 @@ impl Decoder {
             let gauge = read.gauges.iter().find(|(of, _)| *of == at).map(|(_, gauge)| *gauge);
             iface.learn_length(gauge, &mut observations);
         }
-        QueueUpdate { listed: read.listed, listing, observations, coverage: self.coverage(read) }
+        let targets = read.targets.iter().filter_map(|&(position, peer)| self.connection(position, peer)).collect();
+        let coverage = self.coverage(read);
+        QueueUpdate { listed: read.listed, listing, observations, coverage, targets, ..QueueUpdate::default() }
+    }
+
+    /// How many groups and queues the last listing had.
+    pub fn size(&self) -> (u32, u32) {
+        (self.ifaces.len() as u32, self.ifaces.iter().map(|iface| iface.queues.len() as u32).sum())
+    }
+
+    /// The device and the number of each QP of which both are known.
+    pub fn numbers(&self) -> HashSet<(&str, QpNum)> {
+        let of_ifaces = self.ifaces.iter().map(|iface| (iface.listed.device.as_deref(), &iface.queues));
+        of_ifaces.flat_map(|(device, queues)| queues.iter().filter_map(move |queue| device.zip(queue.number))).collect()
+    }
+
+    fn connection(&self, position: u32, peer: Peer) -> Option<Connection> {
+        let iface = self.ifaces.iter().find(|iface| iface.has(position))?;
+        let qp_num = iface.queues[(position - iface.first) as usize].number?;
+        Some(Connection { device: iface.listed.device.clone()?, qp_num, peer })
     }
 
     fn coverage(&self, read: &TreeRead) -> QueueCoverage {
@@ -88,6 +109,7 @@ impl Decoder {
             unlisted: unlisted.into_iter().flatten().collect(),
             may_lack_a_queue: read.may_lack_a_queue,
             pollers: self.workers,
+            verbs: None,
         }
     }
 
@@ -105,7 +127,7 @@ impl Decoder {
                 names: iface.listed.clone(),
                 device: listed.device.clone(),
                 // One call to `ucp_worker_progress` polls all the interfaces of a worker.
-                poller: listed.dir.split("/iface/").next().unwrap_or_default().to_owned(),
+                poller: listed.dir.split("/iface/").next().map(str::to_owned),
                 previous,
                 queues,
             });

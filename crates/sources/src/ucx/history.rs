@@ -1,6 +1,6 @@
 //! What one queue's earlier samples add to the meaning of its next.
 
-use model::observation::{LastSend, Owed, Position, Snapshot};
+use model::observation::{CqState, LastSend, Owed, Position, Snapshot};
 use model::report::Transport;
 use model::units::Time;
 
@@ -88,6 +88,7 @@ impl History {
             Position::Unindexed { free, .. } => u16::try_from(length.at_least() - i32::from(free)).ok(),
         };
         Snapshot {
+            cq: CqState::NotRead,
             position,
             ruling: rules::owed(counters, self.has_signalled, length),
             outstanding,

@@ -2,7 +2,7 @@
 
 // The half that blocks.
 mod counters;
-mod credit_request;
+mod dci_requests;
 mod direct;
 mod files;
 mod freed;

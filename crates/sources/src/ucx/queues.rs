@@ -11,12 +11,12 @@ use super::freed::{EndpointCheck, FIRST_WORD};
 use super::layout::Lesson;
 use super::length::QueueLength;
 use super::listing::{self, Listed, fault_of};
-use super::raw::{Fault, Field, Iface, Name, Reading, Sample};
+use super::raw::{Counters, Fault, Field, Iface, Name, Reading, Sample};
 use super::slot::Slot;
 use super::tree::Tree;
-use super::{credit_request, memory};
+use super::{dci_requests, memory};
 use model::observation::LastSend;
-use model::report::Method;
+use model::report::{Method, Peer};
 use model::units::{Index, Pid, QpNum};
 
 /// Queues that one sweep may read through their files to learn from.
@@ -346,11 +346,22 @@ impl Queues {
         if pid.is_some() && sends.ring.is_none() {
             sends.ring = read_ring(tree, &name.below(&self.dir));
         }
-        match pid.zip(sends.ring.as_ref()).and_then(|(pid, ring)| credit_request::is_at(pid, ring, pi)) {
+        match pid.zip(sends.ring.as_ref()).and_then(|(pid, ring)| dci_requests::asks_for_credits(pid, ring, pi)) {
             Some(true) => Some(LastSend::CreditRequest),
             Some(false) => None,
             None => Some(LastSend::Unreadable),
         }
+    }
+
+    /// Where the newest request of a DCI that has sends outstanding is to go.
+    pub fn target(&mut self, tree: &mut dyn Tree, at: usize, sample: &Sample, pid: Pid) -> Option<Peer> {
+        let name = &self.slots[at].name;
+        let Reading::Counters(Counters::Mlx5 { pi, outstanding: 1.., .. }) = sample.reading else { return None };
+        let sends = self.sends.get_mut(name)?;
+        if sends.ring.is_none() {
+            sends.ring = read_ring(tree, &name.below(&self.dir));
+        }
+        dci_requests::destination(pid, sends.ring.as_ref()?, pi)
     }
 
     /// Reads `cq_available`, if that may settle the length of rc_verbs queues. `retry`: although it did not before.

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use model::observation::LastSend;
-use model::report::Method;
+use model::report::{Method, Peer};
 use model::units::{Index, QpNum, Time};
 use serde::{Deserialize, Serialize};
 
@@ -38,6 +38,8 @@ pub struct TreeRead {
     pub may_lack_a_queue: bool,
     /// By position, the DCIs that have moved by a send which is not known to be traffic.
     pub last_sends: Vec<(u32, LastSend)>,
+    /// By position, where the newest requests of DCIs that wait are to go.
+    pub targets: Vec<(u32, Peer)>,
 }
 
 impl TreeRead {

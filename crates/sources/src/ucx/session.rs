@@ -13,10 +13,10 @@ use super::counters::ReadDepth;
 use super::listing::Lister;
 use super::listing_pace::ListingPace;
 use super::queues::Queues;
-use super::raw::{Fault, Name, Reading, Sample, TreeRead};
+use super::raw::{Fault, Iface, Name, Reading, Sample, TreeRead};
 use super::slot::Slot;
 use super::tree::Tree;
-use crate::{ReadRequest, ReadResult, Reader, Wanted};
+use crate::{ReadRequest, Wanted};
 
 /// One request reads the files of this many queues at most, and starts on none after this long. So its answer is fresh.
 const MOST_READS: usize = 256;
@@ -55,20 +55,6 @@ struct Work<'a> {
     read: TreeRead,
 }
 
-impl Reader for Session {
-    fn read(&mut self, request: &ReadRequest) -> ReadResult {
-        let mut work = Work { request, pid: self.pid.filter(|_| request.direct), read: TreeRead::default() };
-        match self.carry_out(&mut work) {
-            Ok(()) => ReadResult::Ucx(work.read),
-            Err(error) => ReadResult::Failed(trouble(&error)),
-        }
-    }
-
-    fn queue_count(&self) -> usize {
-        self.ifaces.iter().map(|iface| iface.slots().len()).sum()
-    }
-}
-
 impl Session {
     /// `clock` times the listings and the reads.
     pub fn new(tree: Box<dyn Tree>, pid: Option<Pid>, clock: impl Fn() -> Instant + Send + 'static) -> Self {
@@ -84,6 +70,20 @@ impl Session {
             memory_swept: Time::default(),
             asked: Time::default(),
         }
+    }
+
+    pub fn read(&mut self, request: &ReadRequest) -> Result<TreeRead, Trouble> {
+        let mut work = Work { request, pid: self.pid.filter(|_| request.direct), read: TreeRead::default() };
+        self.carry_out(&mut work).map_err(|error| trouble(&error))?;
+        Ok(work.read)
+    }
+
+    pub fn queue_count(&self) -> usize {
+        self.ifaces.iter().map(|iface| iface.slots().len()).sum()
+    }
+
+    pub fn listing(&self) -> Vec<Iface> {
+        self.ifaces.iter().map(Queues::describe).collect()
     }
 
     fn carry_out(&mut self, work: &mut Work) -> io::Result<()> {
@@ -130,7 +130,7 @@ impl Session {
         self.asked = work.request.now;
         self.pace.note_listing(self.asked, (self.clock)() - begun, shrank || worker_vanished, work.request.interval);
         (work.read.listed, work.read.workers) = (true, self.lister.worker_count());
-        work.read.listing = (is_first || grew || shrank).then(|| self.ifaces.iter().map(Queues::describe).collect());
+        work.read.listing = (is_first || grew || shrank).then(|| self.listing());
         Ok(())
     }
 
@@ -230,6 +230,9 @@ impl Session {
         let sample = iface.read(tree, place.at, depth, work.pid)?;
         let last_send = iface.last_send(tree, place.at, &sample, work.pid);
         work.read.last_sends.extend(last_send.map(|send| (sample.queue, send)));
+        let target =
+            work.pid.filter(|_| depth == ReadDepth::Whole).and_then(|pid| iface.target(tree, place.at, &sample, pid));
+        work.read.targets.extend(target.map(|peer| (sample.queue, peer)));
         work.read.samples.push(sample);
         self.asked = now;
 

@@ -79,6 +79,7 @@ pub struct Qp {
     pub state: String,
     pub peer_node: u32,
     pub requests: u64,
+    pub completions: u64,
     pub last_completed: u16,
     /// Blocks that are posted and not sent.
     pub queued: u32,

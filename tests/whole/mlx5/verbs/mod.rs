@@ -1,0 +1,6 @@
+//! Programs that use libibverbs without UCX: NCCL, rdma-core's and perftest's tools, and our own.
+
+mod healthy;
+mod peers;
+mod programs;
+mod stalls;
