@@ -12,6 +12,7 @@ mod gather;
 mod hook;
 mod hook_phase;
 mod metrics;
+mod past;
 mod pipeline;
 mod probe;
 mod reader;

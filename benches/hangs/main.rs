@@ -71,7 +71,7 @@ fn healthy() -> bool {
 
 fn wide() -> bool {
     let mut job = Launch::new(Mpi::Open, Transport::Memory, WIDE_RANKS).case("mostly_asleep");
-    let mut answer = || {
+    let answer = || {
         let begun = Instant::now();
         let (_, verdict) = json(&mut job.ask(&format!("job --json -i {INTERVAL_S} --socket none")));
         let located = verdict["groups"].as_array().unwrap().iter().filter(|group| group["site"].is_string());

@@ -35,7 +35,7 @@ fn record(asked: &str, line: &str) -> anyhow::Result<Record> {
     let hosts: Vec<_> =
         slots.split(':').filter_map(|slot| slot.rsplit('*').next()).filter(|host| *host != "-").collect();
     let allocations = vec![Allocation { id: id.clone(), offset: None, hosts: hostlist::expand(&hosts.join(","))? }];
-    Ok(Record { id, alias: None, user: user.into(), gid: None, stage, run: 0, allocations })
+    Ok(Record { id, alias: None, user: user.into(), gid: None, stage, outcome: None, run: 0, allocations })
 }
 
 #[cfg(test)]

@@ -36,6 +36,7 @@ fn record(text: &str) -> anyhow::Result<Record> {
     let slots = field("exec_host =").unwrap_or_default().split('+');
     let hosts: Vec<_> = slots.filter_map(|slot| slot.split('/').next()).collect();
     Ok(Record {
+        outcome: None,
         id: id.into(),
         alias: None,
         user: needed("Job_Owner =")?.split('@').next().unwrap_or_default().into(),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::bail;
 
 use job::hostlist;
-use job::record::{Allocation, Record, Stage};
+use job::record::{Allocation, Outcome, Record, Stage};
 use model::report::workload::first_component;
 use sys::tools::Tools;
 
@@ -65,6 +65,11 @@ fn record(line: &str) -> anyhow::Result<Record> {
         user: user.into(),
         gid: gid.parse().ok(),
         stage,
+        outcome: match state {
+            "CANCELLED" | "TIMEOUT" | "PREEMPTED" | "DEADLINE" => Some(Outcome::Cancelled),
+            "COMPLETED" | "FAILED" | "OUT_OF_MEMORY" => Some(Outcome::ByItself),
+            _ => None,
+        },
         run: run.parse().unwrap_or(0),
         allocations: vec![Allocation { id: id.into(), offset, hosts: hostlist::expand(hosts)? }],
     })

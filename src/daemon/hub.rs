@@ -13,7 +13,7 @@ use super::journal::Journal;
 use crate::config::Config;
 use crate::pipeline::{Clock, Pipeline};
 use crate::watch::Watch;
-use model::report::{Event, EventKind, Finding, Report, Scope, Status};
+use model::report::{Event, EventKind, Finding, RankEnd, Report, Scope, Status, Workload};
 use model::units::Pid;
 
 /// How many batches a task may fall behind before it is told that it lagged.
@@ -32,6 +32,9 @@ pub struct Hub {
     pub events: broadcast::Sender<Rc<[Event]>>,
     /// Tells the keeper of summaries that there are more processes or queues than before.
     pub grown: Notify,
+    /// The ends of processes that it has yet to take, and the word that there are some.
+    pub ends: RefCell<Vec<(Workload, RankEnd)>>,
+    pub has_ends: Notify,
     pub reader_pids: RefCell<Vec<Pid>>,
     pub(super) journal: Journal,
     history: Option<Rc<History>>,
@@ -47,6 +50,8 @@ impl Hub {
             config: watch::Sender::new(Rc::new(config)),
             events: broadcast::Sender::new(BATCHES),
             grown: Notify::new(),
+            ends: RefCell::default(),
+            has_ends: Notify::new(),
             reader_pids: RefCell::default(),
             journal,
             history,

@@ -14,9 +14,10 @@ mod systemd;
 pub mod watcher;
 
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::task::spawn_local;
 
 use self::history::History;
@@ -27,9 +28,13 @@ use self::summaries::Summaries;
 use self::systemd::Manager;
 use crate::config::Config;
 use crate::pipeline::Pipeline;
+use model::report::Workload;
 
 /// How long a stop waits for a disk, and then for the journal.
 const LAST_WRITES: Duration = Duration::from_secs(3);
+/// How long a watcher waits for its ranks' ends to be noticed, and then for the tasks that save them.
+const LAST_SEARCH: Duration = Duration::from_millis(1500);
+const LAST_RECORDINGS: Duration = Duration::from_millis(100);
 
 /// Runs the daemon until SIGTERM or SIGINT.
 pub async fn serve(source: reload::Source) -> anyhow::Result<()> {
@@ -45,7 +50,7 @@ pub async fn serve(source: reload::Source) -> anyhow::Result<()> {
     let metrics = Metrics::start(hub.clone())?;
     let summaries = Summaries::start(hub.clone());
     spawn_local(actions::serve(hub.clone()));
-    spawn_local(stalls::serve(hub.clone()));
+    spawn_local(stalls::serve(hub.clone(), stalls::Place::of_daemon));
     spawn_local(journal::serve(hub.clone()));
     spawn_local(history::serve(hub.clone(), history.clone()));
     spawn_local(reload::serve(hub.clone(), source, changes, hangup));
@@ -68,20 +73,40 @@ pub async fn serve(source: reload::Source) -> anyhow::Result<()> {
 }
 
 /// Watches with no socket, history or actions until `end` completes. Events go to standard error.
-async fn watch_until<T>(config: Config, end: impl Future<Output = T>) -> anyhow::Result<T> {
+/// `joined` brings the job of each rank that has asked to be watched.
+async fn watch_until(
+    config: Config,
+    mut joined: UnboundedReceiver<Workload>,
+    end: impl Future<Output = ()>,
+) -> anyhow::Result<()> {
     let pipeline = Pipeline::start(&config, config.host())?;
     let hub = Hub::new(&pipeline, config, Journal::start(Destination::StandardError)?, None);
     let summaries = Summaries::start_in(hub.clone(), hub.config.borrow().state_dir());
     spawn_local(journal::serve(hub.clone()));
+    spawn_local(stalls::serve(hub.clone(), stalls::Place::of_watcher));
     let sampling = spawn_local({
         let hub = hub.clone();
         async move { sample(pipeline, &hub, |_| {}).await }
     });
-    let outcome = end.await;
+    spawn_local({
+        let summaries = summaries.clone();
+        async move {
+            while let Some(owner) = joined.recv().await {
+                summaries.open(owner).await;
+            }
+        }
+    });
+    end.await;
+    // What was lost with the last ranks is known only once they have been missed.
+    let deadline = Instant::now() + LAST_SEARCH;
+    while hub.watch.borrow().detector().has_ranks_of(&summaries.opened_jobs()) && Instant::now() < deadline {
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+    tokio::time::sleep(LAST_RECORDINGS).await;
     sampling.abort();
     let _ = tokio::time::timeout(LAST_WRITES, summaries.flush()).await;
     hub.journal.flush(LAST_WRITES).await;
-    Ok(outcome)
+    Ok(())
 }
 
 /// The sampling loop, which never ends. Calls `turned` with whether every process has had its first look.
@@ -94,6 +119,10 @@ async fn sample(mut pipeline: Pipeline, hub: &Hub, mut turned: impl FnMut(bool))
         tokio::select! {
             events = pipeline.step() => {
                 hub.publish(events);
+                if !pipeline.ends.is_empty() {
+                    hub.ends.borrow_mut().append(&mut pipeline.ends);
+                    hub.has_ends.notify_one();
+                }
                 hub.reader_pids.replace(pipeline.reader_pids());
                 let size_before = std::mem::replace(&mut size, hub.watch.borrow().detector().size());
                 if size > size_before {

@@ -1,12 +1,13 @@
 //! Keeps a summary for each job, since its processes are gone by the time its epilog asks.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use jiff::{SignedDuration, Timestamp};
 use serde_json::value::{RawValue, to_raw_value};
 use tokio::sync::broadcast::error::RecvError;
 use tokio::sync::{Mutex, Notify};
@@ -16,7 +17,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::hub::Hub;
 use crate::summary_store::Store;
 use job::summary::{Remembered, Stall, Summary};
-use model::report::{Event, EventKind, Scope, Visibility, Workload};
+use model::report::{Event, EventKind, JobState, Scope, Visibility, Workload};
 use model::units::Time;
 use sys::dir::make_dir;
 
@@ -25,6 +26,8 @@ const MOST_JOBS: usize = 256;
 const MOST_IN_A_USERS_ANSWER: usize = 16;
 /// How stale the file of a job without events may grow.
 const SAVE_EVERY: Duration = Duration::from_secs(300);
+/// A QP's failure bears on a rank's end if it came this shortly before. The ports show it within as long after.
+const AROUND_AN_END: SignedDuration = SignedDuration::from_secs(5);
 
 /// The fields of a socket request whose `op` is `summary`.
 #[derive(Debug, serde::Deserialize)]
@@ -105,6 +108,9 @@ pub struct Summaries {
     /// Whether the directory is this daemon's alone, to prune.
     own: bool,
     table: RefCell<SummaryTable>,
+    /// The jobs whose ranks have asked a watcher to watch them.
+    opened: RefCell<Vec<Workload>>,
+    has_reloaded: Cell<bool>,
     changed: Notify,
     writing: Mutex<()>,
 }
@@ -122,11 +128,71 @@ impl Summaries {
     }
 
     fn spawn(hub: Rc<Hub>, store: Store, own: bool) -> Rc<Self> {
-        let (table, changed, writing) = Default::default();
-        let this = Rc::new(Self { hub, store, own, table, changed, writing });
+        let (table, opened, has_reloaded, changed, writing) = Default::default();
+        let this = Rc::new(Self { hub, store, own, table, opened, has_reloaded, changed, writing });
         spawn_local(this.clone().follow());
+        spawn_local(this.clone().follow_ends());
         spawn_local(this.clone().keep_saved());
         this
+    }
+
+    /// Saves a summary of a job that may end before it is found.
+    pub async fn open(&self, owner: Workload) {
+        let Some(key) = key(&owner).filter(|_| !self.opened.borrow().contains(&owner)) else { return };
+        while !self.has_reloaded.get() {
+            sleep(Duration::from_millis(10)).await;
+        }
+        self.opened.borrow_mut().push(owner.clone());
+        self.table.borrow_mut().open(key, || Summary::new(owner, &self.host(), Timestamp::now()));
+        self.changed.notify_one();
+    }
+
+    pub fn opened_jobs(&self) -> Vec<Workload> {
+        self.opened.borrow().clone()
+    }
+
+    fn host(&self) -> String {
+        self.hub.watch.borrow().detector().rules().host.clone()
+    }
+
+    /// Takes the ends that have come, and what the ports have shown of them. Says whether the ports may show more.
+    fn note_ends(&self) -> bool {
+        let (mut table, now) = (self.table.borrow_mut(), Timestamp::now());
+        for (owner, end) in self.hub.ends.take() {
+            let Some(key) = key(&owner) else { continue };
+            let entry = table.open(key, || Summary::new(owner, &self.host(), end.at));
+            // A normal end goes to disk with the next look, unless the scheduler may kill this watcher before that.
+            if !end.is_normal() || !self.own {
+                entry.save_by(Time::default());
+                self.changed.notify_one();
+            }
+            entry.summary.note_end(end);
+        }
+        let (watch, mut is_open) = (self.hub.watch.borrow(), false);
+        for entry in table.entries.values_mut().filter(|entry| now.duration_since(entry.summary.time) < AROUND_AN_END) {
+            let Summary { summary: history, processes, .. } = &mut entry.summary;
+            let recent = history.ends.iter_mut().flatten().filter(|end| now.duration_since(end.at) < AROUND_AN_END);
+            for end in recent.filter(|end| end.may_follow_an_error() && end.failed_qps == 0) {
+                let devices = processes.iter().filter(|process| process.pid == end.pid).flat_map(|it| &it.devices);
+                end.failed_qps =
+                    devices.map(|it| watch.detector().failed_qps(it, end.at - AROUND_AN_END, end.at)).sum();
+                is_open |= end.failed_qps == 0;
+                if end.failed_qps > 0 {
+                    entry.due = Some(Time::default());
+                    self.changed.notify_one();
+                }
+            }
+        }
+        is_open
+    }
+
+    async fn follow_ends(self: Rc<Self>) {
+        loop {
+            self.hub.has_ends.notified().await;
+            while self.note_ends() {
+                let _ = tokio::time::timeout(Duration::from_millis(100), self.hub.has_ends.notified()).await;
+            }
+        }
     }
 
     /// `scope.uid` is `None` for root and the daemon's own user, who alone may change anything.
@@ -136,6 +202,7 @@ impl Summaries {
             ensure!(host.len() <= 255, "`host` is too long");
             self.hub.watch.borrow_mut().rules_mut().host = host;
         }
+        self.note_ends();
         let mut table = self.table.borrow_mut();
         if request.forget {
             table.forget(&request.uid.zip(request.job.clone()).context("`forget` needs `job` and `uid`")?);
@@ -154,6 +221,7 @@ impl Summaries {
 
     /// Saves what is not yet saved, as the daemon stops.
     pub async fn flush(&self) {
+        self.note_ends();
         self.look();
         self.save(Time(u64::MAX)).await;
     }
@@ -228,10 +296,12 @@ impl Summaries {
             entry.summary.ports.clone_from(&report.ports);
             // What ports gathered since the daemon started is not this job's. The epilog knows what is.
             entry.summary.ports.iter_mut().for_each(|port| port.growth.clear());
-            entry.summary.observe(report.time, covered, job, &ranks, ranks.len() < before);
+            let has_state = |summary: &Summary| summary.jobs.iter().any(|job| job.state != JobState::Unknown);
+            let had_state = has_state(&entry.summary);
+            entry.summary.observe(report.time, covered, job, &ranks);
             let troubled = entry.summary.summary.stalls.iter().any(|stall| stall.outcome.is_none());
             entry.save_by(match () {
-                _ if before == 0 => now,
+                _ if before == 0 || !had_state && has_state(&entry.summary) => now,
                 _ if troubled => now + self.period() / 2,
                 _ => now + SAVE_EVERY,
             });
@@ -243,16 +313,16 @@ impl Summaries {
 
     async fn keep_saved(self: Rc<Self>) {
         self.reload().await;
+        self.has_reloaded.set(true);
         loop {
             self.changed.notified().await;
             self.save(self.hub.clock.now()).await;
-            sleep(Duration::from_millis(250)).await;
+            sleep(Duration::from_millis(if self.own { 250 } else { 20 })).await;
         }
     }
 
     async fn reload(&self) {
-        let (store, own, host) =
-            (self.store.clone(), self.own, self.hub.watch.borrow().detector().rules().host.to_owned());
+        let (store, own, host) = (self.store.clone(), self.own, self.host());
         let load = move || if own { store.load_all() } else { store.load_own(&host) };
         let found = spawn_blocking(load).await.unwrap_or_default();
         let mut table = self.table.borrow_mut();
@@ -261,6 +331,7 @@ impl Summaries {
             // A slow disk can let the watching get ahead of this.
             if let Some(young) = table.entries.remove(&key) {
                 summary.summary.stalls.extend(young.summary.summary.stalls);
+                young.summary.summary.ends.into_iter().flatten().for_each(|end| summary.note_end(end));
             }
             let entry = table.open(key, || summary);
             (entry.file, entry.due) = (Some(file), None);

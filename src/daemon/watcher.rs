@@ -24,7 +24,7 @@ use tokio::task::JoinSet;
 use crate::bridge::socket;
 use crate::config::Config;
 use model::units::Pid;
-use node::discovery::JOB_VARIABLES;
+use node::discovery::{JOB_VARIABLES, workload_of};
 use node::proc::Stat;
 use sys::user::own_uid;
 
@@ -32,6 +32,7 @@ use sys::user::own_uid;
 const JOIN_WAIT: Duration = Duration::from_secs(10);
 /// Short, as a scheduler kills what is left of a step soon after its last rank.
 const EXIT_POLL: Duration = Duration::from_millis(200);
+const AFTER_SIGTERM: Duration = Duration::from_secs(3);
 const MAX_RANKS: usize = 65_536;
 /// Ranks whose standard error is kept, and ranks that are being admitted. Each takes a descriptor.
 const MAX_STREAMS: usize = 256;
@@ -104,19 +105,24 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
     nix::unistd::daemon(true, true).context("cannot detach the watcher")?;
     sys::block_on(async {
         let mut terminate = signal(SignalKind::terminate())?;
-        let ranks = ranks_last(tokio::net::UnixListener::from_std(listener)?);
+        let (jobs, joined) = tokio::sync::mpsc::unbounded_channel();
+        let variables = config.watch.job_variables.clone();
+        let note_job = move |pid| _ = workload_of(pid, &variables).map(|job| jobs.send(job));
+        let ranks = ranks_last(tokio::net::UnixListener::from_std(listener)?, note_job);
         let end = async {
+            let mut ranks = std::pin::pin!(ranks);
             tokio::select! {
-                () = ranks => {}
-                _ = terminate.recv() => {}
+                () = &mut ranks => {}
+                // A scheduler signals the whole step, and the ranks' ends are still to come.
+                _ = terminate.recv() => tokio::time::timeout(AFTER_SIGTERM, ranks).await.unwrap_or(()),
             }
         };
-        super::watch_until(config, end).await
+        super::watch_until(config, joined, end).await
     })
 }
 
 /// Admits ranks, and returns when all of them have exited.
-async fn ranks_last(listener: tokio::net::UnixListener) {
+async fn ranks_last(listener: tokio::net::UnixListener, note_job: impl Fn(Pid)) {
     let mut ranks = Ranks::default();
     let mut joining = JoinSet::new();
     let mut looks = tokio::time::interval(EXIT_POLL);
@@ -125,26 +131,27 @@ async fn ranks_last(listener: tokio::net::UnixListener) {
     loop {
         let has_room = ranks.0.len() < MAX_RANKS && joining.len() < MAX_STREAMS;
         tokio::select! {
-                    biased;
-                    Some(joined) = joining.join_next() => {
-        ranks.add(joined.ok().flatten());
-        earliest_end = Instant::now();
-        }
-                    _ = looks.tick() => {
-                        ranks.forget_ended();
-                        if ranks.0.is_empty() && joining.is_empty() && Instant::now() >= earliest_end {
-                            return;
-                        }
-                    }
-                    Ok((stream, _)) = listener.accept(), if has_room => {
-                        // Another user's connection must not keep the watcher waiting.
-                        let stream = stream.into_std().ok();
-                        let is_ours = |stream: &UnixStream| socket::peer(stream).is_ok_and(|peer| peer.uid == own_uid());
-                        if let Some(stream) = stream.filter(is_ours) {
-                            joining.spawn(Rank::admit(stream));
-                        }
-                    }
+            biased;
+            Some(joined) = joining.join_next() => {
+                let rank: Option<Rank> = joined.ok().flatten();
+                rank.iter().for_each(|rank| note_job(rank.pid));
+                ranks.add(rank);
+                earliest_end = Instant::now();
+            }
+            _ = looks.tick() => {
+                ranks.forget_ended();
+                if ranks.0.is_empty() && joining.is_empty() && Instant::now() >= earliest_end {
+                    return;
                 }
+            }
+            Ok((stream, _)) = listener.accept(), if has_room => {
+                // Another user's connection must not keep the watcher waiting.
+                let is_ours = |stream: &UnixStream| socket::peer(stream).is_ok_and(|peer| peer.uid == own_uid());
+                if let Some(stream) = stream.into_std().ok().filter(is_ours) {
+                    joining.spawn(Rank::admit(stream));
+                }
+            }
+        }
     }
 }
 

@@ -56,10 +56,17 @@ impl Question<'_> {
         }
         let host = dumped.map_or_else(|| self.config.host(), |report| report.host.clone());
         summaries.retain(|summary| summary.host == host);
-        if !summaries.is_empty() || dumped.is_none() {
-            return summaries;
-        }
-        let remembered = client::ask::<Remembered>(self.socket, &json!({"op": "summary", "job": id}), DAEMONS_TIME);
+        if summaries.is_empty() && dumped.is_some() { self.ask_for_summaries() } else { summaries }
+    }
+
+    /// The daemon's own summaries of the job, as JSON.
+    pub fn remembered(&self) -> anyhow::Result<String> {
+        Ok(self.ask_for_summaries().iter().map(serde_json::to_string).collect::<Result<_, _>>()?)
+    }
+
+    fn ask_for_summaries(&self) -> Vec<Summary> {
+        let remembered =
+            client::ask::<Remembered>(self.socket, &json!({"op": "summary", "job": self.id}), DAEMONS_TIME);
         remembered.map_or(Vec::new(), |remembered| remembered.summaries)
     }
 }

@@ -6,7 +6,7 @@ mod launch;
 mod saved;
 
 use std::collections::{BTreeMap, HashSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::bail;
@@ -41,6 +41,26 @@ pub struct Query {
     pub live: bool,
     /// Flags that the nodes need as well.
     pub passed_on: Vec<String>,
+}
+
+/// The reports and summaries in these files, if there are any.
+pub fn saved_reports(paths: &[PathBuf]) -> anyhow::Result<Evidence> {
+    let paths: Vec<_> = paths.iter().filter(|path| !crate::recording::has_its_ending(path)).cloned().collect();
+    let Saved { reports, gaps, .. } = saved::read(&paths)?;
+    Ok(Evidence { reports, gaps, is_saved: true, ..Evidence::default() })
+}
+
+/// The summaries of a job that epilogs have left where this node can read them, or else that its daemon remembers.
+pub fn past_of(id: &str, config: &Config, socket: Option<&Path>) -> anyhow::Result<Evidence> {
+    let files = Store::readable(config).iter().map(|store| store.files_of(id)).find(|files| !files.is_empty());
+    let readable = files.into_iter().flatten().filter(|(uid, _)| own_uid() == 0 || *uid == own_uid());
+    let mut evidence = saved_reports(&readable.flat_map(|(_, files)| files).collect::<Vec<_>>())?;
+    if evidence.reports.is_empty() {
+        let socket = socket.or(config.daemon.socket.as_deref());
+        let question = Question { config, id: Some(id), socket, interval: Duration::ZERO, live: false };
+        evidence.reports = saved::scan(&question.remembered()?).reports;
+    }
+    Ok(evidence)
 }
 
 impl Query {

@@ -20,7 +20,7 @@ use crate::recording::recent::Recent;
 use crate::watch::{Input, Planner, Watch};
 use detect::Rules;
 use model::evidence::Evidence;
-use model::report::Event;
+use model::report::{Event, RankEnd, Workload};
 use model::units::{Pid, Span, Time};
 use node::discovery::Search;
 use node::ports;
@@ -33,6 +33,8 @@ pub struct Pipeline {
     pub clock: Clock,
     /// The evidence of the last moments, from which a stall's recording is cut.
     pub recent: Rc<RefCell<Recent>>,
+    /// The processes that ended during the last step.
+    pub ends: Vec<(Workload, RankEnd)>,
     supervisor: Supervisor,
     /// Gets all evidence in place of `recent`.
     tap: Option<Tap>,
@@ -65,6 +67,7 @@ impl Pipeline {
             planner: Planner::new(&rules, &config.watch),
             watch: Rc::new(RefCell::new(Watch::new(rules))),
             recent: Rc::default(),
+            ends: Vec::new(),
             tap: None,
             planned: Some(Time::default()),
             tick: Time::default(),
@@ -118,6 +121,7 @@ impl Pipeline {
         if gathered.node_reader_replaced {
             self.planner.forget_node_requests();
         }
+        self.ends = gathered.ends;
         let events = self.take_inputs(now, gathered.inputs);
         let orders = self.planner.orders(now, self.watch.borrow().detector());
         self.planned = self.planner.next_deadline(now);

@@ -10,7 +10,7 @@ use crate::reader::protocol::{Reply, Request};
 use crate::watch::{Input, Order};
 use model::evidence::{Evidence, ProcId};
 use model::observation::Trouble;
-use model::report::Finding;
+use model::report::{Finding, RankEnd, Workload};
 use model::units::{Pid, Time};
 use node::activity::is_frozen;
 use node::discovery::{Findings, Ids, Key, Search, Target};
@@ -46,6 +46,7 @@ pub struct Supervisor {
 pub struct Gathered {
     /// Each with the CPU time that it took.
     pub inputs: Vec<(Input, Duration)>,
+    pub ends: Vec<(Workload, RankEnd)>,
     pub node_reader_replaced: bool,
 }
 
@@ -140,6 +141,7 @@ impl Supervisor {
         (slot.expected, slot.extensions) = ((!slot.awaited.is_empty()).then_some(now), 0);
         match reply {
             Reply::Input(input, cost) if wanted => self.gathered.inputs.push((input, cost.min(DEAREST_READ))),
+            Reply::Ended(owner, end) if wanted => self.gathered.ends.push((owner, end)),
             Reply::Findings(findings) if wanted => self.take_findings(findings),
             _ => {}
         }

@@ -10,6 +10,7 @@ use super::wire::{Outbox, Wire};
 use crate::watch::{Input, Order};
 use model::evidence::{Evidence, ProcId};
 use node::discovery::{Discovery, Search};
+use node::exits::Exits;
 use node::ports::PortService;
 use node::{activity, netlink};
 use sys::pool::{PATIENCE, Pool, lock};
@@ -26,15 +27,16 @@ pub fn serve(mut wire: Wire) -> anyhow::Result<()> {
     let searching = Arc::new(Mutex::new(None::<Instant>));
     let (searches, news) = mpsc::channel();
     let calls = Calls::default();
-    spawn({
-        let (outbox, searching, searches) = (wire.outbox.clone(), searching.clone(), searches.clone());
-        let calls = calls.clone();
-        move || search(&news, &searches, &searching, &calls, &outbox)
-    })?;
     let ports = PortService::new({
         let outbox = wire.outbox.clone();
         move |evidence| tell(&outbox, evidence, Duration::ZERO)
     });
+    let exits = follow_exits(wire.outbox.clone(), searches.clone(), ports.clone())?;
+    spawn({
+        let (outbox, searching, searches) = (wire.outbox.clone(), searching.clone(), searches.clone());
+        let calls = calls.clone();
+        move || search(&news, &searches, &searching, &calls, &exits, &outbox)
+    })?;
     let (awaited, mut timeout) = (Awaited::default(), None);
     loop {
         for request in wire.receive(timeout)? {
@@ -87,6 +89,30 @@ pub fn serve(mut wire: Wire) -> anyhow::Result<()> {
     }
 }
 
+/// After an abnormal end, the node is searched and its ports are read at once: the job's epilog may be about to ask.
+fn follow_exits(
+    outbox: Outbox,
+    search_now: mpsc::Sender<Option<Search>>,
+    ports: PortService,
+) -> std::io::Result<Exits> {
+    const SHORTEST_GAP: Duration = Duration::from_secs(1);
+
+    let last_reading = Mutex::new(None::<Instant>);
+    Exits::start(move |owner, end| {
+        let (is_normal, may_follow_an_error) = (end.is_normal(), end.may_follow_an_error());
+        outbox.send(&Reply::Ended(owner, end));
+        if !is_normal {
+            let _ = search_now.send(None);
+        }
+        let mut last_reading = lock(&last_reading);
+        if may_follow_an_error && last_reading.is_none_or(|time| time.elapsed() >= SHORTEST_GAP) {
+            *last_reading = Some(Instant::now());
+            let ports = ports.clone();
+            let _ = spawn(move || ports.read());
+        }
+    })
+}
+
 /// The activity readings under way, each with whether it is still owed an answer.
 #[derive(Clone, Default)]
 struct Awaited(Arc<Mutex<HashMap<ProcId, (Instant, bool)>>>);
@@ -137,12 +163,13 @@ fn carry_out(order: Order, ports: &PortService) -> Option<Evidence> {
     })
 }
 
-/// `news` brings a new search, or `None` when a watched directory has changed.
+/// `news` brings a new search, or `None` when a watched directory has changed or a rank has failed.
 fn search(
     news: &mpsc::Receiver<Option<Search>>,
     wake: &mpsc::Sender<Option<Search>>,
     searching: &Mutex<Option<Instant>>,
     calls: &Calls,
+    exits: &Exits,
     outbox: &Outbox,
 ) {
     let Ok(Some(first)) = news.recv() else { return };
@@ -153,11 +180,13 @@ fn search(
         *lock(searching) = Some(Instant::now());
         if let Some(findings) = discovery.search().filter(|findings| told.as_ref() != Some(findings)) {
             let pids: BTreeSet<_> = findings.targets.iter().map(|target| target.facts.pid).collect();
+            exits.follow(&findings.targets);
             calls.keep_only(&pids);
             activity::set_reported(pids);
             outbox.send(&Reply::Findings(findings.clone()));
             told = Some(findings);
         }
+        exits.tend();
         *lock(searching) = None;
         if let Ok(first) = news.recv_timeout(discovery.period()) {
             // Ranks start together, and a directory comes just before its mount.

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::watch::{Input, Order};
 use model::evidence::ProcId;
+use model::report::{RankEnd, Workload};
 use node::discovery::{Address, Findings, Search};
 
 /// A listing of the most queues that a process may have fits, with a sample of each.
@@ -29,6 +30,8 @@ pub enum Reply {
     Input(Input, Duration),
     /// From the node reader, whenever they change.
     Findings(Findings),
+    /// From the node reader, as soon as it knows.
+    Ended(Workload, RankEnd),
     /// The reader runs, though it has nothing to say yet.
     Beat,
 }

@@ -109,7 +109,7 @@ impl Target {
 
     fn open(&self) -> io::Result<Reader> {
         let Address { source, pid, in_memory: InMemory { verbs, beside_ucx, peers }, .. } = self.address;
-        let Some(pid) = pid.filter(|_| verbs || peers) else { return self.open_tree().map(Reader::Ucx) };
+        let Some(pid) = pid.filter(|_| verbs || peers) else { return Ok(Reader::Ucx(Box::new(self.open_tree()?))) };
         let tree = (source != TreeAccess::Verbs).then(|| self.open_tree()).transpose()?;
         let verbs = verbs.then(|| verbs::Session::new(pid, beside_ucx));
         Ok(Reader::Combined(Box::new(CombinedReader::new(pid, tree, verbs, peers))))

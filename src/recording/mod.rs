@@ -14,8 +14,8 @@ use serde_json::value::RawValue;
 
 use self::format::Record;
 use crate::watch::{Input, Watch};
-use detect::Rules;
-use model::report::{Finding, Report, Scope};
+use detect::{Cursor, Rules};
+use model::report::{Explanation, Finding, Qp, Report, Scope};
 use model::units::Time;
 
 const VERSION: u32 = 2;
@@ -86,8 +86,30 @@ fn read_header(input: &mut impl BufRead) -> anyhow::Result<Rules> {
     Ok(rules.into())
 }
 
+pub fn has_its_ending(path: &std::path::Path) -> bool {
+    path.extension().is_some_and(|ending| ending == "qpw")
+}
+
+/// The explanation of a QP at the last moment at which it was stalled.
+pub fn explain_last_stall(file: impl Read, is_it: impl Fn(&Qp) -> bool) -> anyhow::Result<Option<Explanation>> {
+    const MOST_CANDIDATES: usize = 4096;
+
+    let (mut last, everything) = (None, Scope::default());
+    replay_with(file, false, |watch, now| {
+        let (qps, _) = watch.detector().qps(&everything, false, Cursor::default(), MOST_CANDIDATES);
+        if let Some(qp) = qps.iter().find(|qp| qp.stalled_s.is_some() && is_it(qp)) {
+            last = watch.detector().explain(now, &everything, &qp.id).ok();
+        }
+    })?;
+    Ok(last)
+}
+
 /// The report as it stood at the recording's end, or where the recording breaks off.
 pub fn replay(file: impl Read, all: bool) -> anyhow::Result<Report> {
+    replay_with(file, all, |_, _| {})
+}
+
+fn replay_with(file: impl Read, all: bool, mut after_each: impl FnMut(&Watch, Time)) -> anyhow::Result<Report> {
     let mut input = BufReader::new(GzDecoder::new(file).take(LARGEST_RECORDING));
     let mut watch = Watch::new(read_header(&mut input)?);
     let mut line = String::new();
@@ -108,6 +130,7 @@ pub fn replay(file: impl Read, all: bool) -> anyhow::Result<Report> {
         let (time, record): (Time, Record) = serde_json::from_str(&line)?;
         now = now.max(time);
         watch.observe(now, &record.into());
+        after_each(&watch, now);
         ensure!(watch.detector().size() <= MOST_QUEUES, "it is beyond the limit of {MOST_QUEUES} queues");
     };
     let outcome: anyhow::Result<()> = play();

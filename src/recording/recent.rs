@@ -5,19 +5,23 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use detect::Detector;
-use model::evidence::{Evidence, ProcId};
+use model::evidence::{Evidence, Facts, ProcId};
 use model::units::{Pid, Time};
 
 use crate::watch::Input;
 
 /// Kept beyond `stuck_after`: a sweep's period, and the wait for a process's activity.
 const LEAD: Duration = Duration::from_secs(12);
+/// A process that has left is kept for this long, as its last events come after that.
+const AFTER_LEAVING: Duration = Duration::from_secs(1);
 const MOST_ENTRIES: usize = 512;
 const MOST_FAILED: usize = 128;
 /// Samples kept for each of a process's queues. Beyond it, sweeps in the middle keep only a few suspects.
 const SAMPLES_PER_QUEUE: usize = 3;
 const LEAST_SAMPLES: usize = 4096;
 const MOST_SUSPECTS: usize = 64;
+
+pub type Story = Vec<(Time, Arc<Input>)>;
 
 #[derive(Default)]
 pub struct Recent {
@@ -35,8 +39,12 @@ struct Entry {
 }
 
 struct Track {
-    pid: Pid,
-    facts: Arc<Input>,
+    /// The last from while it lived.
+    facts: Facts,
+    left: Option<Time>,
+    /// Its call and its activity are read seldom, and hold until they are read again: the stack, its lines, the last
+    /// check of the call, and the last activity that has left `entries`.
+    lasting: [Option<Entry>; 4],
     /// The listing that was in force when `entries` began.
     listing: Option<Entry>,
     entries: VecDeque<Entry>,
@@ -67,16 +75,24 @@ impl Recent {
         let entry = Entry { number: self.entries, time: now, input: input.clone() };
         match &*input {
             Input::Evidence(Evidence::Found(id, facts)) => {
-                let new = || Track {
-                    pid: facts.pid,
-                    facts: input.clone(),
-                    listing: None,
-                    entries: VecDeque::new(),
-                    queues: 0,
-                };
-                self.processes.entry(*id).or_insert_with(new).facts = input.clone();
+                let (left, lasting, listing, entries, queues) = Default::default();
+                let new = || Track { facts: facts.clone(), left, lasting, listing, entries, queues };
+                let track = self.processes.entry(*id).or_insert_with(new);
+                if facts.alive || !track.facts.alive {
+                    track.facts.clone_from(facts);
+                }
             }
-            Input::Evidence(Evidence::Left(id)) => _ = self.processes.remove(id),
+            Input::Evidence(Evidence::Left(id)) => {
+                self.processes.get_mut(id).into_iter().for_each(|it| it.left = Some(now))
+            }
+            Input::Evidence(Evidence::Call(id, reading)) => {
+                let Some(track) = self.processes.get_mut(id) else { return };
+                if reading.is_new {
+                    track.lasting[..3].fill(None);
+                }
+                let place = if reading.is_new { 0 } else { 1 + usize::from(reading.position.is_none()) };
+                track.lasting[place] = Some(entry);
+            }
             Input::Read(id, _)
             | Input::Evidence(Evidence::Silent(id) | Evidence::Activity(id, _) | Evidence::KernelQp(id, ..)) => {
                 let Some(track) = self.processes.get_mut(id) else { return };
@@ -86,6 +102,7 @@ impl Recent {
                 }
             }
             Input::Evidence(Evidence::Ports(_)) => {
+                self.processes.retain(|_, track| track.left.is_none_or(|time| now - time < AFTER_LEAVING));
                 self.node.push_back(entry);
                 while has_too_many(&self.node) {
                     self.node.pop_front();
@@ -94,7 +111,7 @@ impl Recent {
             // Of a whole device's QPs, a process's recording needs only its own that have failed.
             Input::Evidence(Evidence::DeviceQps(device, qps)) => {
                 for (pid, qp) in qps.iter().filter(|(_, qp)| qp.state == "ERR").take(MOST_FAILED) {
-                    if let Some((&id, _)) = self.processes.iter().find(|(_, track)| track.pid == *pid) {
+                    if let Some((&id, _)) = self.processes.iter().find(|(_, track)| track.facts.pid == *pid) {
                         let failed = Evidence::KernelQp(id, device.clone(), qp.qp_num, Some(qp.clone()));
                         self.keep(now, Input::Evidence(failed), detector);
                     }
@@ -104,18 +121,28 @@ impl Recent {
         }
     }
 
-    /// All that is kept of one process, and of the ports, in the order in which it came.
-    pub fn story(&self, pid: Pid, now: Time) -> Vec<(Time, Arc<Input>)> {
-        let tracks = || self.processes.values().filter(|track| track.pid == pid);
-        let of_process = tracks().flat_map(|track| track.listing.iter().chain(&track.entries));
-        let mut entries: Vec<_> = of_process.chain(&self.node).collect();
+    /// All that is kept of some processes, and of the ports, in the order in which it came. Also gives the first pid.
+    pub fn story(&self, is_wanted: impl Fn(&Facts) -> bool, now: Time) -> Option<(Pid, Story)> {
+        let tracks: Vec<_> = self.processes.iter().filter(|(_, track)| is_wanted(&track.facts)).collect();
+        let pid = tracks.first()?.1.facts.pid;
+        let kept =
+            tracks.iter().flat_map(|(_, it)| it.listing.iter().chain(it.lasting.iter().flatten()).chain(&it.entries));
+        let mut entries: Vec<_> = kept.chain(&self.node).collect();
         entries.sort_by_key(|entry| entry.number);
         let start = entries.first().map_or(now, |entry| entry.time);
-        let mut story: Vec<_> = tracks().map(|track| (start, track.facts.clone())).collect();
-        story.push((start, Arc::new(Input::Evidence(Evidence::Searched(Vec::new())))));
-        story.extend(entries.into_iter().map(|entry| (entry.time, entry.input.clone())));
-        story.push((now, Arc::new(Input::Evidence(Evidence::Tick))));
-        story
+        let told = |time, evidence| (time, Arc::new(Input::Evidence(evidence)));
+        let mut story: Vec<_> =
+            tracks.iter().map(|(id, it)| told(start, Evidence::Found(**id, it.facts.clone()))).collect();
+        story.push(told(start, Evidence::Searched(Vec::new())));
+        for entry in entries {
+            story.push((entry.time, entry.input.clone()));
+            // Jobs, and the QPs that only their port's retries point to, are judged as time passes.
+            if matches!(*entry.input, Input::Evidence(Evidence::Ports(_))) {
+                story.push(told(entry.time, Evidence::Tick));
+            }
+        }
+        story.push(told(now, Evidence::Tick));
+        Some((pid, story))
     }
 }
 
@@ -135,9 +162,12 @@ impl Track {
     }
 
     fn retire(&mut self) {
-        if let Some(mut entry) = self.entries.pop_front().filter(|entry| entry.outline().queues.is_some()) {
+        let Some(mut entry) = self.entries.pop_front() else { return };
+        if entry.outline().queues.is_some() {
             entry.keep_only(&[]);
             self.listing = Some(entry);
+        } else if matches!(*entry.input, Input::Evidence(Evidence::Activity(..))) {
+            self.lasting[3] = Some(entry);
         }
     }
 }

@@ -29,7 +29,7 @@ enum fault { HEALTHY, DROP, HOLD };
 
 struct counters {
     uint64_t sent_packets, sent_words, received_packets, received_words;
-    uint64_t ack_timeouts, rnr_naks, out_of_buffer;
+    uint64_t ack_timeouts, retries_exceeded, rnr_naks, out_of_buffer;
 };
 
 /* One adapter with one port. Node N has the LID N. */

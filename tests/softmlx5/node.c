@@ -38,6 +38,7 @@ void publish_counters(const struct node *node)
     publish(node, "counters/port_rcv_packets", counters->received_packets);
     publish(node, "counters/port_rcv_data", counters->received_words);
     publish(node, "hw_counters/local_ack_timeout_err", counters->ack_timeouts);
+    publish(node, "hw_counters/req_transport_retries_exceeded", counters->retries_exceeded);
     publish(node, "hw_counters/rnr_nak_retry_err", counters->rnr_naks);
     publish(node, "hw_counters/out_of_buffer", counters->out_of_buffer);
 }

@@ -46,6 +46,9 @@ static void finish(struct qp *qp, const struct wqe *wqe, int syndrome)
         fprintf(stderr, "softmlx5: node %d, QP %#x fails: opcode %#x, syndrome %#x\n", node_of(qp)->lid,
                 qp->object.number, wqe->opcode, syndrome);
         enter_error_state(qp);
+        /* At once, as the program may end of this. */
+        node_of(qp)->counters.retries_exceeded += syndrome == SYNDROME(TRANSPORT_RETRY_EXC);
+        publish_counters(node_of(qp));
     }
     if (syndrome || is_signalled(wqe)) {
         struct mlx5_cqe64 entry = {

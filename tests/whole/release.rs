@@ -25,13 +25,17 @@ fn said(name: &str) -> Value {
     read_json(&data(&format!("said/{name}.json")))
 }
 
-/// Every place at which `now` lacks or contradicts what the release gave. New fields and new wording are allowed.
+/// Every place at which `now` lacks or contradicts what the release gave. New fields, notes and wording are allowed.
 fn differences(place: &str, release: &Value, now: &Value) -> Vec<String> {
     match (release, now) {
         (Value::Object(release), Value::Object(now)) => {
             let of_field = |(name, value): (&String, &Value)| match now.get(name) {
                 None => vec![format!("{place}.{name} is missing")],
                 Some(words) if WORDING.contains(&name.as_str()) && words.is_string() && value.is_string() => Vec::new(),
+                Some(Value::Array(notes)) if name == "notes" => {
+                    let lost = value.as_array().into_iter().flatten().filter(|note| !notes.contains(note));
+                    lost.map(|note| format!("{place} has lost the note {note}")).collect()
+                }
                 Some(now) => differences(&format!("{place}.{name}"), value, now),
             };
             release.iter().flat_map(of_field).collect()

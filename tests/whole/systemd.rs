@@ -47,8 +47,8 @@ fn a_systemd_that_does_not_know_cap_perfmon_keeps_the_other_capabilities() {
 
 #[test]
 #[ignore = "needs systemd-analyze"]
-fn the_exposure_is_at_most_3_8_and_the_manual_explains_all_of_it() {
-    let text = analyze(&["security", "--offline=true", "--threshold=38", "--json=short", "./qpwatch.service"]);
+fn the_exposure_is_at_most_3_9_and_the_manual_explains_all_of_it() {
+    let text = analyze(&["security", "--offline=true", "--threshold=39", "--json=short", "./qpwatch.service"]);
     let rows: Vec<serde_json::Value> = serde_json::from_str(text.lines().next().unwrap()).unwrap();
     let off = rows.iter().filter(|row| row["set"] == false).map(|row| row["name"].as_str().unwrap());
     let settings: Vec<_> = off.map(|name| name.split('=').next().unwrap()).collect();

@@ -38,11 +38,14 @@ mod traffic;
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
+use jiff::Timestamp;
 use model::evidence::{Evidence, Facts, ProcId};
 use model::need::{CallQuestion, Need, Suspects};
 use model::observation::{QueueUpdate, Trouble};
 use model::readings::PortReading;
-use model::report::{Activity, Event, EventKind, Explanation, Finding, KernelQp, Qp, Report, Scope, Visibility};
+use model::report::{
+    Activity, Event, EventKind, Explanation, Finding, KernelQp, Qp, Report, Scope, Visibility, Workload,
+};
 use model::units::{Pid, QpNum, Time};
 
 use self::context::Context;
@@ -274,6 +277,18 @@ impl Detector {
         let process = self.processes.get(&id)?;
         let has_pending_call = self.jobs.get(&process.facts().owner).is_some_and(|job| job.calls().has_pending_call());
         Some(process.call().question(now, has_pending_call, self.rules()))
+    }
+
+    /// How many QPs on a device ran out of retries between the readings around these times.
+    pub fn failed_qps(&self, device: &str, from: Timestamp, until: Timestamp) -> u64 {
+        let time = |time| self.context.timestamp(time);
+        let around = self.context.ports().intervals(device).filter(|it| time(it.until) > from && time(it.from) < until);
+        around.map(|interval| interval.gave_up).sum()
+    }
+
+    /// Whether a process of one of these jobs may still have an event to raise as it is missed.
+    pub fn has_ranks_of(&self, jobs: &[Workload]) -> bool {
+        self.processes.values().any(|process| process.facts().alive && jobs.contains(&process.facts().owner))
     }
 
     pub fn has_queues(&self, id: ProcId) -> bool {

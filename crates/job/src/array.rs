@@ -56,6 +56,9 @@ fn add_task(whole: &mut Verdict, task: Verdict) {
         ended: task.ended,
         text: super::print::finding(&task),
     });
+    if whole.tasks.len() == 1 {
+        (whole.end, whole.unreachable) = (task.end, task.unreachable);
+    }
     whole.status = whole.status.max(task.status);
     whole.complete &= task.complete;
     whole.certain = (whole.tasks.len() == 1 || whole.certain) && task.certain;

@@ -2,8 +2,6 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use jiff::SignedDuration;
-
 use super::addresses::Addresses;
 use super::evidence::{Evidence, NoAnswer};
 use super::groups::{self, Member};
@@ -16,13 +14,9 @@ use super::settings::Settings;
 use super::summary::{Stall, before, port_growth};
 use super::suspects::{self, JobContext};
 use super::verdict::{HostStall, MOST_STALLS, Verdict};
-use super::{hostlist, missing, ranks};
+use super::{end, hostlist, missing, ranks, runs, unreachable, waits};
 use model::report::port::PortFault;
-use model::report::{Activity, EventKind, JobState, SCHEMA, Status, text};
-use model::units::Span;
-
-/// Saved reports count as one look at the job if they are this close. Gathering them by hand takes minutes.
-const LONGEST_SPREAD: SignedDuration = SignedDuration::from_mins(15);
+use model::report::{Activity, EventKind, JobState, Port, SCHEMA, Status, text};
 
 /// The verdict on one job, from the reports that may speak of it. `hosts` should each have given one.
 pub fn judge(
@@ -33,9 +27,15 @@ pub fn judge(
     settings: &Settings,
 ) -> Verdict {
     let mut notes = Vec::new();
-    let parts = parts(reports, job, hosts, settings, &mut notes);
-    let outdated = if evidence.is_saved { outdated(&parts) } else { Vec::new() };
+    let (mut parts, mut outdated) = runs::latest(reports, job, hosts, settings, &mut notes);
+    outdated.extend(evidence.is_saved.then(|| runs::outdated(&parts)).into_iter().flatten());
     let has_summaries = job.has_ended || parts.iter().any(|part| part.report.summary.is_some());
+    let ended = has_summaries && parts.iter().all(|part| part.report.summary.is_some());
+    let end = ended.then(|| end::find(&parts, job.outcome));
+    if let Some(end) = &end {
+        parts.iter_mut().for_each(|part| part.stalls.retain(|stall| !end.is_cause_of(stall)));
+    }
+    let is_end_unseen = end.as_ref().is_some_and(|end| end.is_partial);
     let usual_no_answer = usual_no_answer(evidence, has_summaries, &parts);
     let hosts = if hosts.is_empty() { &listed_hosts(&parts) } else { hosts };
     let silent = silent(evidence, hosts, &parts.iter().map(Part::host).collect(), &usual_no_answer);
@@ -65,9 +65,11 @@ pub fn judge(
     let is_stalled = lasting().next().is_some() || condition.status() >= Status::Warning;
     let has_polling_rank = groups.iter().any(|group| group.activity == Activity::Polling);
     let held_up = is_stalled || (state != JobState::Communicating && has_polling_rank);
-    let context = JobContext { ranks: &ranks, groups: &groups, places: &places, condition, held_up };
+    let context = JobContext { ranks: &ranks, groups: &groups, places: &places, condition, held_up, end: end.as_ref() };
     let addresses = Addresses::of(&parts);
-    let suspects = suspects::find(&parts, &silent, &missing, &addresses, &context);
+    let cut_off = unreachable::find(&parts, &addresses);
+    let suspects =
+        suspects::find(&parts, &silent, &missing, &cut_off, &waits::last_in_line(&parts, &addresses), &context);
 
     let faulty_ports = || present().flat_map(Part::ports).filter(|port| !port.faults.is_empty());
     let warned = || parts.iter().filter_map(|part| Some(format!("{}: {}", part.host(), part.warning?)));
@@ -75,7 +77,14 @@ pub fn judge(
     let lacks_required_port = faulty_ports().any(|port| port.required && port.faults.contains(&PortFault::Down));
     let has_port_fault = faulty_ports().next().is_some();
     let has_warning = warned().next().is_some();
-    let has_blind_spot = gaps || unseen || !silent.is_empty() || parts.iter().any(|part| part.blind);
+    let lacks_a_summary = end.as_ref().is_some_and(|end| end.is_recorded) && missing.unseen > 0;
+    let has_missed_the_end = is_end_unseen && parts.iter().all(Part::has_ended);
+    let has_blind_spot = gaps
+        || unseen
+        || lacks_a_summary
+        || has_missed_the_end
+        || !silent.is_empty()
+        || parts.iter().any(|part| part.blind);
     let status = if stuck > 0 || hung || lacks_required_port {
         Status::Critical
     } else if is_stalled || has_port_fault || has_warning {
@@ -85,9 +94,13 @@ pub fn judge(
     } else {
         Status::Ok
     };
-    let is_all_seen = !gaps && !unseen && silent.is_empty() && missing.unseen == 0;
+    let is_all_seen = !gaps && !is_end_unseen && !unseen && silent.is_empty() && missing.unseen == 0;
     let complete = is_all_seen && condition != Condition::Unknown && parts.iter().all(|part| !part.incomplete);
     notes.extend(what_is_missing(&whole, condition));
+    notes.extend(
+        is_end_unseen.then(|| "not every rank was seen to end: it still runs, or its watcher was ended first".into()),
+    );
+    notes.extend(present().flat_map(port_faults));
     notes.extend(warned());
     notes.extend(blind_spots(&parts));
     notes.extend(port_notes(&parts));
@@ -109,7 +122,7 @@ pub fn judge(
         job_alias,
         uid: Some(workload.uid),
         reason: evidence.obstacle.clone().filter(|_| unseen),
-        status,
+        status: end.as_ref().map_or(status, |end| end.status().max(status)),
         complete,
         hung,
         certain: hung && !gaps && whole.is_certain(),
@@ -118,11 +131,12 @@ pub fn judge(
             .reduce(f64::min)
             .or_else(|| long_waits().filter_map(|it| it.process.waited_s).reduce(f64::min)),
         size: missing.size,
-        ended: has_summaries && histories().count() == parts.len(),
+        ended,
         state,
         since: since.or_else(|| long_waits().filter_map(wait_began).min()),
         nodes: parts.len() as u64,
-        ranks: ranks.len() as u64,
+        ranks: parts.iter().map(Part::rank_count).sum(),
+        unreachable: cut_off.iter().find(|node| node.stands_out).map(|node| node.host.into()),
         silent: silent.into_iter().map(|(host, _)| host).collect(),
         suspects,
         groups,
@@ -132,6 +146,7 @@ pub fn judge(
         watched: shares.reduce(f64::min),
         notes,
         tasks: Vec::new(),
+        end,
     }
 }
 
@@ -159,7 +174,11 @@ fn what_is_missing(job: &WholeJob, condition: Condition) -> Vec<String> {
     };
     notes.extend(undecided.map(|part| format!("{}: {}", part.host(), part.why_undecided())));
     if let (Some(size), unseen @ 1.., false) = (job.missing.size, job.missing.unseen, job.has_silent_node) {
-        notes.push(format!("{unseen} of its {size} ranks are on no node that was asked: name them all with --hosts"));
+        let where_else = match job.parts.iter().all(|part| part.report.summary.is_some()) {
+            true => "are in no summary: a node's is missing, or they ended before they were found",
+            false => "are on no node that was asked: name them all with --hosts",
+        };
+        notes.push(format!("{unseen} of its {size} ranks {where_else}"));
     }
     notes
 }
@@ -177,6 +196,16 @@ fn usual_no_answer(evidence: &Evidence, has_summaries: bool, parts: &[Part]) -> 
     }
 }
 
+/// "n1: port mlx5_0:1 is slow, at 25 Gb/s".
+fn port_faults(part: &Part) -> Vec<String> {
+    let words = |port: &Port, fault: &PortFault| match (fault, port.rate_gbps) {
+        (PortFault::Slow, Some(rate)) => format!("{}, at {rate} Gb/s", suspects::port_fault(port, *fault)),
+        _ => suspects::port_fault(port, *fault),
+    };
+    let faults = part.ports().flat_map(|port| port.faults.iter().map(move |fault| words(port, fault)));
+    faults.map(|words| format!("{}: {words}", part.host())).collect()
+}
+
 /// The port counters that grew during the job. Only summaries tell.
 fn port_notes(parts: &[Part]) -> Vec<String> {
     let mut notes = Vec::new();
@@ -186,56 +215,6 @@ fn port_notes(parts: &[Part]) -> Vec<String> {
         }
     }
     notes
-}
-
-/// Each node's latest report on the job's latest run.
-fn parts<'a>(
-    reports: &[&'a NodeReport],
-    job: &Selection,
-    hosts: &[String],
-    settings: &Settings,
-    notes: &mut Vec<String>,
-) -> Vec<Part<'a>> {
-    let expected: HashSet<_> = hosts.iter().map(String::as_str).collect();
-    let ours = |part: &Part| match &part.report.summary {
-        Some(history) => job.covers(&history.owner),
-        None => !part.is_empty() || part.blind || expected.contains(part.host()),
-    };
-    let mut parts: Vec<_> = reports.iter().map(|report| Part::new(report, job, settings)).filter(ours).collect();
-    // Not every Slurm tells the epilog which run it ends, so the runs are told apart by time.
-    let histories = || parts.iter().filter_map(|part| part.report.summary.as_ref());
-    let mut nodes_of = BTreeMap::new();
-    let has_moved = histories().any(|it| *nodes_of.entry(&it.component).or_insert(&it.nodes) != &it.nodes);
-    if has_moved || histories().any(|history| history.run > 0) {
-        let begun = histories().filter(|it| Some(it.started) < it.ended).map(|history| history.started).max();
-        parts.retain(|part| Some(part.report.time) >= begun);
-        notes.push(
-            "the job was requeued; this is its last run, and --from reads the summaries of an earlier one".into(),
-        );
-    }
-    // Components that share a node leave the same summary, unless the daemon took them for different jobs.
-    let source = |part: &Part<'a>| {
-        let is_component = part.report.summary.as_ref().is_some_and(|history| history.component.is_some());
-        let seen_as = part.report.processes.first().and_then(|process| process.owner.job.as_deref());
-        (part.host(), seen_as.filter(|_| is_component))
-    };
-    parts.sort_by_key(|part| (source(part), std::cmp::Reverse(part.report.time)));
-    parts.dedup_by_key(|part| source(part));
-    parts
-}
-
-/// Names each report that is too old to stand beside the newest. A summary's time is when the job left its node.
-fn outdated(parts: &[Part]) -> Vec<String> {
-    let reports = || parts.iter().map(|part| part.report).filter(|report| report.summary.is_none());
-    let Some(newest) = reports().map(|report| report.time).max() else { return Vec::new() };
-    let note = |report: &NodeReport| {
-        let age = newest.duration_since(report.time);
-        (age > LONGEST_SPREAD).then(|| {
-            let (host, time, age) = (&report.host, report.time, Span::of(age.as_secs_f64().round()));
-            format!("the report of {host} is from {time:.0}, {age} before the newest: save it again, or set its clock")
-        })
-    };
-    reports().filter_map(note).collect()
 }
 
 /// The job's nodes, as the latest summary of each component lists them.

@@ -3,6 +3,7 @@
 
 mod addresses;
 mod array;
+pub mod end;
 pub mod evidence;
 mod groups;
 pub mod hostlist;
@@ -13,9 +14,11 @@ pub mod node_report;
 pub mod one_node;
 mod part;
 pub mod print;
+mod print_end;
 mod ranks;
 pub mod record;
 mod rule;
+mod runs;
 mod select;
 mod settings;
 pub mod stacks;

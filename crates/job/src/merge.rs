@@ -2,7 +2,6 @@
 
 use std::collections::HashSet;
 
-use super::addresses::Addresses;
 use super::evidence::{Evidence, NoAnswer};
 use super::judge::{judge, refusals, silent};
 use super::missing::Missing;
@@ -68,7 +67,7 @@ fn not_found(evidence: &Evidence) -> Verdict {
         condition: Condition::Unknown,
         reason,
         nodes: answered.len() as u64,
-        suspects: suspects::find(&[], &silent, &Missing::default(), &Addresses::default(), &JobContext::default()),
+        suspects: suspects::find(&[], &silent, &Missing::default(), &[], &[], &JobContext::default()),
         notes: refusals(&silent).into_iter().chain(unsearched).collect(),
         silent: silent.into_iter().map(|(host, _)| host).collect(),
         ..Verdict::default()

@@ -38,6 +38,11 @@ pub fn find<'a>(parts: &[Part<'a>], is_scheduled: bool, all_answered: bool) -> M
         exited.extend(job.exited.iter().map(|exited| (exited.rank, (exited.pid, part.host()))));
     }
 
+    let ended: HashMap<_, _> = parts
+        .iter()
+        .flat_map(|part| part.ranks_known_by_their_ends().into_iter().map(|rank| (rank, part.host())))
+        .collect();
+
     let places: u64 = jobs().filter_map(|(_, job)| job.local_size).map(u64::from).sum();
     let has_emptied_node = parts.iter().any(Part::is_empty);
     let has_unsearched_node = parts.iter().any(|part| part.is_empty() && part.blind);
@@ -52,6 +57,7 @@ pub fn find<'a>(parts: &[Part<'a>], is_scheduled: bool, all_answered: bool) -> M
     for rank in (0..).zip(is_present).filter(|(_, is_present)| !is_present).map(|(rank, _)| rank) {
         let gone = match exited.get(&rank) {
             Some(&(pid, host)) => GoneRank { rank, pid: Some(pid), host: Some(host) },
+            None if let Some(host) = ended.get(&rank) => GoneRank { rank, pid: None, host: Some(host) },
             None if is_all_searched => GoneRank { rank, pid: None, host: only_short_host },
             None => {
                 missing.unseen += 1;

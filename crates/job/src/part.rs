@@ -1,6 +1,6 @@
 //! The part of a job that one node saw.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use jiff::Timestamp;
 
@@ -48,6 +48,7 @@ impl<'a> Part<'a> {
             };
             stalls.push(Stall {
                 kind,
+                id: Some(qp.id.clone()),
                 pid: Some(qp.pid),
                 rank: rank.rank,
                 qp_num: qp.qp_num,
@@ -101,9 +102,21 @@ impl<'a> Part<'a> {
         &self.report.host
     }
 
+    /// The ranks that ended before the summary's last picture of them was taken, or began after it.
+    pub fn ranks_known_by_their_ends(&self) -> BTreeSet<u32> {
+        let ends = self.report.summary.iter().filter_map(|history| history.ends.as_ref()).flatten();
+        let mut numbers: BTreeSet<_> = ends.filter_map(|end| end.rank).collect();
+        self.ranks.iter().filter_map(|rank| rank.rank).for_each(|number| _ = numbers.remove(&number));
+        numbers
+    }
+
+    pub fn rank_count(&self) -> u64 {
+        (self.ranks.len() + self.ranks_known_by_their_ends().len()) as u64
+    }
+
     /// Whether the node saw nothing of the job.
     pub fn is_empty(&self) -> bool {
-        self.ranks.is_empty() && self.stalls.is_empty() && self.job.is_none()
+        self.ranks.is_empty() && self.stalls.is_empty() && self.job.is_none() && self.rank_count() == 0
     }
 
     /// What could not be seen here, where the node is `incomplete`.

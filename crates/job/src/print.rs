@@ -2,9 +2,10 @@
 
 use std::fmt::Write;
 
+use super::end::{End, EndKind};
 use super::rule::Condition;
 use super::verdict::{HostStall, Task, Verdict};
-use super::{groups, stacks, unreachable};
+use super::{groups, print_end, stacks, unreachable};
 use model::report::text::{self, count, or_dash};
 use model::report::{JobState, Status};
 use model::units::Span;
@@ -19,6 +20,13 @@ pub fn finding(verdict: &Verdict) -> String {
     let lasted = verdict.waited_s.map_or(String::new(), |seconds| format!(" for {}", Span::of(seconds.round())));
     let hung = format!("{}{lasted}", tense("has been hung", "was hung"));
     let waited = format!("{}{lasted}", tense("has waited", "had waited"));
+    let end = verdict.end.as_ref().and_then(print_end::finding);
+    let name = verdict.name.as_ref().map_or("the job".into(), |job| format!("job {job}"));
+    let is_told_by_its_end =
+        |end: &End| end.kind == EndKind::Transport || end.is_death() && !verdict.hung && verdict.stuck == 0;
+    if let Some(end) = end.as_ref().filter(|_| verdict.end.as_ref().is_some_and(is_told_by_its_end)) {
+        return format!("{name} {end}");
+    }
     let finding = match verdict.state {
         _ if verdict.hung && verdict.stuck > 0 => format!("{hung}, with {stuck}"),
         _ if verdict.hung => hung,
@@ -35,7 +43,7 @@ pub fn finding(verdict: &Verdict) -> String {
             format!("{} no traffic, while every rank polls and spins: a livelock", tense("has", "had"))
         }
         _ if verdict.since.is_some() => format!("{} held up, but is not shown to hang", tense("is", "was")),
-        _ if verdict.status >= Status::Warning => format!("{} a port with a fault", tense("has", "had")),
+        _ if verdict.status >= Status::Warning => format!("{} a port with a fault, named below", tense("has", "had")),
         _ if let Some(reason) = &verdict.reason => reason.clone(),
         _ if verdict.nodes == 0 => "could not be examined".into(),
         _ if verdict.ranks == 0 => "has no rank that could be seen".into(),
@@ -45,8 +53,8 @@ pub fn finding(verdict: &Verdict) -> String {
         state => format!("is {state}"),
     };
     let since = verdict.since.map_or(String::new(), |since| format!(" (since {since:.0})"));
-    let name = verdict.name.as_ref().map_or("the job".into(), |job| format!("job {job}"));
-    format!("{name} {finding}{since}")
+    let then = end.map_or(String::new(), |end| format!(", and {end}"));
+    format!("{name} {finding}{since}{then}")
 }
 
 fn headline(verdict: &Verdict) -> String {
@@ -90,6 +98,7 @@ fn advice(verdict: &Verdict) -> Option<&'static str> {
     let has_stacks = verdict.groups.iter().any(|group| group.position.is_some());
     Some(match verdict.groups.len() {
         _ if !verdict.suspects.is_empty() || verdict.since.is_none() => return None,
+        _ if verdict.end.as_ref().is_some_and(End::is_death) => return None,
         _ if has_stalled_qp || verdict.stuck > 0 => {
             "No node or rank stands out. A stalled QP is often the victim: try `qpwatch fabric errors`."
         }
@@ -106,6 +115,9 @@ pub fn verdict(verdict: &Verdict, with_tree: bool) -> String {
     let mut out = format!("{}\n", text::plain(&headline(verdict)));
     if !verdict.tasks.is_empty() {
         let _ = writeln!(out, "{}", text::plain(&tasks(&verdict.tasks)));
+    }
+    for line in verdict.end.iter().flat_map(|end| print_end::lines(verdict, end)) {
+        let _ = writeln!(out, "{}", text::plain(&line));
     }
     if verdict.nodes > 0 && verdict.reason.is_none() {
         let watched = verdict.watched.map(|share| format!(", watched for at least {:.0}% of its time", share * 100.0));

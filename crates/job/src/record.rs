@@ -12,6 +12,14 @@ pub enum Stage {
     Ended,
 }
 
+/// What the scheduler says of an end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// By a user, for its time limit, or for another job's sake.
+    Cancelled,
+    ByItself,
+}
+
 /// The scheduler's record of a job.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Record {
@@ -23,6 +31,7 @@ pub struct Record {
     pub user: String,
     pub gid: Option<u32>,
     pub stage: Stage,
+    pub outcome: Option<Outcome>,
     /// How often it has been requeued.
     pub run: u32,
     /// One for each component of a heterogeneous job, and otherwise one.

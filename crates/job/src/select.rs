@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::bail;
 
 use super::evidence::Evidence;
-use super::record::{Record, Stage};
+use super::record::{Outcome, Record, Stage};
 use model::report::Workload;
 use model::report::workload::whole_array;
 
@@ -19,6 +19,7 @@ pub struct Selection {
     pub hosts: Vec<String>,
     /// The scheduler says so.
     pub has_ended: bool,
+    pub outcome: Option<Outcome>,
 }
 
 impl Selection {
@@ -28,6 +29,7 @@ impl Selection {
             components: record.allocations.iter().map(|allocation| allocation.id.clone()).collect(),
             hosts: record.hosts(),
             has_ended: record.stage == Stage::Ended,
+            outcome: record.outcome,
         }
     }
 

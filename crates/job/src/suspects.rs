@@ -6,16 +6,16 @@ use std::collections::{BTreeMap, HashSet};
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::addresses::Addresses;
+use super::end::{End, EndKind};
 use super::evidence::NoAnswer;
 use super::groups::{self, Group};
 use super::missing::Missing;
 use super::part::Part;
 use super::ranks::{Rank, Stance};
 use super::rule::Condition;
-use super::{unreachable, waits};
+use super::unreachable::Unreachable;
 use model::report::port::PortFault;
-use model::report::{Activity, Cause, Status, Visibility};
+use model::report::{Activity, Cause, Port, Status, Visibility};
 use model::units::Pid;
 
 #[derive(Debug, Serialize, JsonSchema)]
@@ -45,6 +45,7 @@ enum Weight {
     Blocked,
     PortErrors,
     EndOfPath,
+    EndedFirst,
     Unresponsive,
     NotPolling,
     InOtherCall,
@@ -63,6 +64,7 @@ pub struct JobContext<'a> {
     pub condition: Condition,
     /// Somewhere a QP stalls or the job has no traffic.
     pub held_up: bool,
+    pub end: Option<&'a End>,
 }
 
 impl JobContext<'_> {
@@ -158,7 +160,8 @@ pub fn find<'a>(
     parts: &'a [Part<'a>],
     silent: &[(String, NoAnswer)],
     missing: &Missing,
-    addresses: &Addresses<'a>,
+    unreachable: &[Unreachable],
+    last_in_line: &[&'a Part<'a>],
     context: &JobContext,
 ) -> Vec<Suspect> {
     let mut found = context.of_ranks();
@@ -180,24 +183,49 @@ pub fn find<'a>(
         }));
     }
     let mut cut_off = None;
-    for node in unreachable::find(parts, addresses) {
+    for node in unreachable {
         cut_off = node.stands_out.then_some(node.host);
         found.push((
             if node.stands_out { Weight::Unreachable } else { Weight::EndOfPath },
-            of_node(node.host, node.reason),
+            of_node(node.host, node.reason.clone()),
         ));
     }
-    let waited_for = add_last_in_line(&mut found, &waits::last_in_line(parts, addresses));
+    let waited_for = add_last_in_line(&mut found, last_in_line);
+    let death = context.end.filter(|end| end.is_death());
+    if let Some(end) = context.end.filter(|end| end.kind != EndKind::Unknown) {
+        apply_end(&mut found, end, context.condition, parts);
+    }
 
     let has_stack = |place: &usize| context.groups[*place].position.is_some();
     found.sort_by_key(|(weight, suspect)| {
         let host = suspect.host.as_str();
         let is_plain_fault = *weight <= Weight::Silent;
-        let later = (Some(host) != cut_off, !is_plain_fault, !waited_for.contains(host));
+        let is_own_death = *weight == Weight::EndedFirst && death.is_some_and(|end| end.kind != EndKind::Transport);
+        let later = (!is_own_death, Some(host) != cut_off, !is_plain_fault, !waited_for.contains(host));
         // The groups come largest first.
         (later, *weight, Reverse(suspect.group.filter(has_stack)), suspect.rank)
     });
     found.into_iter().map(|(_, suspect)| suspect).collect()
+}
+
+/// Adds the ranks that ended first. Unless the job had been held up, the last picture of its ranks says nothing, and
+/// only an end by the network blames a port.
+fn apply_end(found: &mut Vec<(Weight, Suspect)>, end: &End, condition: Condition, parts: &[Part]) {
+    /// With more that ended together, none stands out.
+    const MOST_FIRST: usize = 3;
+
+    let has_stall = parts.iter().flat_map(|part| &part.stalls).any(|stall| !stall.recovered());
+    found.retain(|(weight, suspect)| match weight {
+        Weight::Silent => true,
+        Weight::Gone => !end.first.iter().any(|first| first.end.rank == suspect.rank),
+        _ if suspect.pid.is_none() => end.kind == EndKind::Transport || has_stall,
+        _ => condition.status() >= Status::Warning || has_stall && !end.is_death(),
+    });
+    let verb = if end.first.len() == 1 { "ended first" } else { "was among the first to end" };
+    for first in end.first.iter().filter(|_| end.first.len() <= MOST_FIRST) {
+        let suspect = of_node(&first.host, format!("{verb} ({})", first.end.how()));
+        found.push((Weight::EndedFirst, Suspect { rank: first.end.rank, pid: Some(first.end.pid), ..suspect }));
+    }
 }
 
 /// Receives show only the node, since its ranks wait for each other in ways that are not seen. So a suspect that is
@@ -221,17 +249,22 @@ fn add_last_in_line<'a>(found: &mut Vec<(Weight, Suspect)>, nodes: &[&'a Part<'a
     hosts
 }
 
+pub fn port_fault(port: &Port, fault: PortFault) -> String {
+    let words = match fault {
+        PortFault::Down => "is down",
+        PortFault::Flapping => "flaps",
+        PortFault::Errors => "has physical errors",
+        PortFault::Adapter => "is on an adapter with a fault",
+        PortFault::Slow => "is slow",
+    };
+    format!("port {}:{} {words}", port.device, port.port)
+}
+
 /// The worst fault of the node's own links.
 fn link_fault(part: &Part) -> Option<(Weight, String)> {
     let of_ports = part.ports().filter_map(|port| {
-        let (weight, words) = match port.faults.iter().min()? {
-            PortFault::Down => (Weight::PortDown, "is down"),
-            PortFault::Flapping => (Weight::PortErrors, "flaps"),
-            PortFault::Errors => (Weight::PortErrors, "has physical errors"),
-            PortFault::Adapter => (Weight::PortErrors, "is on an adapter with a fault"),
-            PortFault::Slow => return None,
-        };
-        Some((weight, format!("port {}:{} {words}", port.device, port.port)))
+        let fault = *port.faults.iter().min().filter(|fault| **fault != PortFault::Slow)?;
+        Some((if fault == PortFault::Down { Weight::PortDown } else { Weight::PortErrors }, port_fault(port, fault)))
     });
     let of_stalls = part.stalls.iter().filter(|stall| !stall.recovered()).filter_map(|stall| {
         let (weight, words) = match stall.cause? {

@@ -1,6 +1,7 @@
 //! The merge, from reports as nodes print them to the verdict as people read it.
 
 mod calls;
+mod ends;
 mod peers;
 
 use serde_json::{Value, json};

@@ -4,6 +4,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use super::end::End;
 use super::groups::Group;
 use super::rule::Condition;
 use super::summary::Stall;
@@ -40,6 +41,8 @@ pub struct Verdict {
     pub size: Option<u32>,
     /// Every report is a summary, so the verdict is of the job as it was last seen.
     pub ended: bool,
+    /// How it ended. Null unless the verdict comes from summaries; for an array, that of its worst task.
+    pub end: Option<End>,
     pub state: JobState,
     /// When the earliest stall or silence that still lasts began.
     #[schemars(with = "Option<String>")]
@@ -51,6 +54,9 @@ pub struct Verdict {
     pub silent: Vec<String>,
     /// Likeliest first; empty when the evidence points nowhere.
     pub suspects: Vec<Suspect>,
+    /// The node that the stalls point at.
+    #[serde(skip)]
+    pub unreachable: Option<String>,
     /// The ranks by where they are, largest group first.
     pub groups: Vec<Group>,
     /// How many QPs are stuck, or were at the end.

@@ -9,6 +9,8 @@ pub enum Role {
     Drops,
     /// This side sent again, for want of an answer or because the peer missed a packet.
     Retries,
+    /// A QP ran out of retries, and failed.
+    GaveUp,
     /// The peer had no receive buffer.
     NotReady,
     Sent,
@@ -44,7 +46,7 @@ pub const DRIVER: &[(&str, Role)] = &[
     ("implied_nak_seq_err", Role::Retries),
     ("roce_adp_retrans", Role::Retries),
     ("rnr_nak_retry_err", Role::NotReady),
-    ("req_transport_retries_exceeded", Role::Shown),
+    ("req_transport_retries_exceeded", Role::GaveUp),
     ("req_cqe_error", Role::Shown),
     ("resp_cqe_error", Role::Shown),
     ("out_of_buffer", Role::Shown),
@@ -57,7 +59,7 @@ pub const DRIVER: &[(&str, Role)] = &[
     ("rcvd_seq_err", Role::Retries),
     ("rcvd_rnr_err", Role::NotReady),
     ("send_rnr_err", Role::Shown),
-    ("retry_exceeded_err", Role::Shown),
+    ("retry_exceeded_err", Role::GaveUp),
     ("retry_rnr_exceeded_err", Role::Shown),
     ("out_of_seq_request", Role::Shown),
     ("link_downed", Role::Drops),
@@ -68,7 +70,7 @@ pub const DRIVER: &[(&str, Role)] = &[
     ("to_retransmits", Role::Retries),
     ("seq_err_naks_rcvd", Role::Retries),
     ("rnr_naks_rcvd", Role::NotReady),
-    ("max_retry_exceeded", Role::Shown),
+    ("max_retry_exceeded", Role::GaveUp),
     ("tx_pkts", Role::Sent),
     ("rx_pkts", Role::Received),
     // Intel

@@ -3,6 +3,7 @@
 pub mod activity;
 pub mod calls;
 pub mod discovery;
+pub mod exits;
 pub mod kernel_log;
 pub mod libraries;
 pub mod mountinfo;

@@ -20,7 +20,7 @@ pub use self::request::{Outline, ReadRequest, Wanted};
 
 /// Reads one process.
 pub enum Reader {
-    Ucx(ucx::Session),
+    Ucx(Box<ucx::Session>),
     Combined(Box<CombinedReader>),
 }
 

@@ -97,6 +97,7 @@ fn list(dir: &Path, files: &mut Vec<PathBuf>, gaps: &mut Vec<String>) {
 fn is_bookkeeping(entry: &walkdir::DirEntry) -> bool {
     let name = entry.file_name().to_string_lossy();
     [".action-", ".qpwatch", ".DS_Store", "._", ".git"].iter().any(|start| name.starts_with(start))
+        || crate::recording::has_its_ending(entry.path())
 }
 
 fn read_files(paths: &[PathBuf]) -> Saved {

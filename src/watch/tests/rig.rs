@@ -248,8 +248,13 @@ impl Rig {
             Order::Read(id, request) => {
                 let (world, start) = (self.world.clone(), Instant::now());
                 let clock = move || start + world.0.lock().unwrap().waited;
-                let open =
-                    || Reader::Ucx(Session::new(Box::new(self.world.clone()), Some(Pid(std::process::id())), clock));
+                let open = || {
+                    Reader::Ucx(Box::new(Session::new(
+                        Box::new(self.world.clone()),
+                        Some(Pid(std::process::id())),
+                        clock,
+                    )))
+                };
                 return Input::Read(*id, self.sessions.entry(*id).or_insert_with(open).read(request));
             }
             Order::Ports => Evidence::Ports(self.ports.clone()),

@@ -1,6 +1,7 @@
 //! Real UCX and its mlx5 transports on the software adapter, which `docs/adapter.md` describes.
 
 mod demo;
+mod ends;
 mod harm;
 mod legacy;
 mod mpi;

@@ -1,6 +1,6 @@
 //! The hooks, `job` and actions on a real two-node Slurm, set up with the snippets that are shipped.
 
-mod cluster;
+pub mod cluster;
 mod cluster_cgroup;
 mod jobs;
 mod rollout;

@@ -51,6 +51,7 @@ pub struct Interval {
     pub from: Time,
     pub until: Time,
     pub retries: u64,
+    pub gave_up: u64,
     pub not_ready: u64,
     pub received: u64,
 }
@@ -169,6 +170,7 @@ impl Ports {
             from: first.at,
             until: second.at,
             retries: second.of(port_counters::Role::Retries) - first.of(port_counters::Role::Retries),
+            gave_up: second.of(port_counters::Role::GaveUp) - first.of(port_counters::Role::GaveUp),
             not_ready: second.of(port_counters::Role::NotReady) - first.of(port_counters::Role::NotReady),
             received: second.of(port_counters::Role::Received) - first.of(port_counters::Role::Received),
         })

@@ -2,6 +2,7 @@
 
 pub(super) mod stored;
 
+use std::collections::HashSet;
 use std::fmt::Write;
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::groups::{self, Member};
 use model::report::{
-    Activity, Cause, Event, EventKind, Job, JobState, Peer, Port, Process, SCHEMA, Visibility, Workload, text,
+    Activity, Cause, Event, EventKind, Job, JobState, Peer, Port, Process, RankEnd, SCHEMA, Visibility, Workload, text,
 };
 use model::units::{Pid, QpNum, Span};
 
@@ -19,6 +20,8 @@ use model::units::{Pid, QpNum, Span};
 pub const VERSION: u32 = 1;
 const MOST_STALLS: usize = 200;
 const MOST_PROCESSES: usize = 1024;
+/// For this long after a rank has ended, the others are taken to be ending too.
+const ENDING: SignedDuration = SignedDuration::from_secs(60);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(from = "stored::Summary", into = "stored::Summary")]
@@ -59,6 +62,8 @@ pub struct History {
     pub stalls_omitted: u64,
     /// Why part of the job may be missing from this summary.
     pub gap: Option<String>,
+    /// How its processes ended, in order. `None` in a summary from before that was recorded.
+    pub ends: Option<Vec<RankEnd>>,
 }
 
 /// A QP that stalled, a process that did not answer, or a silence of the whole job.
@@ -66,6 +71,8 @@ pub struct History {
 pub struct Stall {
     /// The event that reported it.
     pub kind: EventKind,
+    /// The QP's id in that event.
+    pub id: Option<String>,
     pub pid: Option<Pid>,
     pub rank: Option<u32>,
     pub qp_num: Option<QpNum>,
@@ -89,6 +96,13 @@ pub struct Remembered {
 }
 
 impl History {
+    /// Whether it records ends, and has none for one of these processes.
+    pub fn lacks_an_end(&self, processes: &[&Process]) -> bool {
+        let Some(ends) = self.ends.as_ref().filter(|ends| ends.len() < MOST_PROCESSES) else { return false };
+        let ended: HashSet<_> = ends.iter().map(|end| end.pid).collect();
+        processes.iter().any(|process| process.visibility != Visibility::OptedOut && !ended.contains(&process.pid))
+    }
+
     /// The share of the job's time for which the node watched it, to two decimals.
     /// `now` stands in for an end that no epilog has set.
     pub fn watched_share(&self, now: Timestamp) -> f64 {
@@ -132,7 +146,7 @@ pub fn before(time: Timestamp, seconds: f64) -> Timestamp {
 
 impl Summary {
     pub fn new(owner: Workload, host: &str, now: Timestamp) -> Self {
-        let summary = History { version: VERSION, owner, started: now, ..History::default() };
+        let summary = History { version: VERSION, owner, started: now, ends: Some(Vec::new()), ..History::default() };
         Self { schema: SCHEMA, host: host.into(), time: now, summary, jobs: vec![], processes: vec![], ports: vec![] }
     }
 
@@ -178,6 +192,7 @@ impl Summary {
             }
             history.stalls.push(Stall {
                 kind: event.event,
+                id: event.id.clone(),
                 pid: event.pid,
                 rank: event.rank,
                 qp_num: event.qp_num,
@@ -192,6 +207,17 @@ impl Summary {
             });
         }
         self.drop_pauses();
+    }
+
+    /// At the limit, a normal end makes room: the earliest abnormal ones say why the job died.
+    pub fn note_end(&mut self, end: RankEnd) {
+        self.time = self.time.max(end.at);
+        let ends = self.summary.ends.get_or_insert_default();
+        if ends.len() >= MOST_PROCESSES {
+            let Some(place) = ends.iter().position(RankEnd::is_normal) else { return };
+            ends.remove(place);
+        }
+        ends.push(end);
     }
 
     fn open_silences(&mut self) -> impl Iterator<Item = &mut Stall> {
@@ -214,16 +240,8 @@ impl Summary {
     }
 
     /// Takes a look at the job, which stands for the `covered` time since the previous one.
-    /// While the job is `thinning`, the picture of its ranks from before they began to exit is kept.
-    /// So is that of a hang, until the job moves again.
-    pub fn observe(
-        &mut self,
-        now: Timestamp,
-        covered: Duration,
-        job: Option<&Job>,
-        ranks: &[&Process],
-        thinning: bool,
-    ) {
+    /// While its ranks end, the picture of them from before is kept. So is that of a hang, until those ranks move again.
+    pub fn observe(&mut self, now: Timestamp, covered: Duration, job: Option<&Job>, ranks: &[&Process]) {
         self.time = now;
         if ranks.iter().any(|rank| rank.visibility == Visibility::Observed) {
             self.summary.watched_s = tenths(self.summary.watched_s + covered.as_secs_f64());
@@ -252,13 +270,23 @@ impl Summary {
         if job.is_some_and(|job| job.state == JobState::Communicating) {
             self.end_qp_errors(now);
         }
+        let is_pictured = |rank: &&Process| self.processes.iter().any(|pictured| pictured.pid == rank.pid);
+        let is_same_run = ranks.iter().any(is_pictured);
+        if !is_same_run && self.jobs.iter().any(|job| job.quiet) && self.open_silences().next().is_some() {
+            return;
+        }
         // A daemon that was restarted raises no `resumed` for the silence of the one before it.
         if job.is_some_and(|job| matches!(job.state, JobState::Communicating | JobState::Working)) {
             self.open_silences().for_each(|stall| stall.outcome = Some(EventKind::Resumed));
         }
         let holds_a_hang = self.jobs.iter().any(|job| job.quiet) && self.open_silences().next().is_some();
-        let shows_less = ranks.len().min(MOST_PROCESSES) < self.processes.len() || !job.is_some_and(|job| job.quiet);
-        if !(thinning || holds_a_hang && shows_less) {
+        let (has_fewer, is_quiet) =
+            (ranks.len().min(MOST_PROCESSES) < self.processes.len(), job.is_some_and(|job| job.quiet));
+        let last_end = self.summary.ends.iter().flatten().last().map(|end| end.at).max(self.summary.last_seen);
+        let was_quiet = self.jobs.iter().any(|job| job.quiet);
+        let has_just_lost_a_rank = has_fewer && last_end.is_some_and(|at| now.duration_since(at) < ENDING);
+        let is_ending = is_same_run && has_just_lost_a_rank && !is_quiet && !was_quiet;
+        if !(is_ending || holds_a_hang && (has_fewer || !is_quiet)) {
             self.summary.last_seen = Some(now);
             self.jobs = job.into_iter().cloned().collect();
             let kept = |rank: &&Process| Process { kernel_qps: Vec::new(), coverage: None, ..(*rank).clone() };
@@ -295,6 +323,10 @@ impl Summary {
         let (groups, _) = groups::count(self.processes.iter().map(member));
         if !groups.is_empty() {
             add(format!("at the end {}", groups::describe(&groups)));
+        }
+        if let Some(end) = self.summary.ends.iter().flatten().find(|end| end.is_known() && !end.is_normal()) {
+            let who = end.rank.map_or(format!("process {}", end.pid), |rank| format!("rank {rank}"));
+            add(format!("{who} ended first here ({})", end.how()));
         }
         self.ports.iter().filter_map(port_growth).for_each(&mut add);
         self.summary.gap.iter().cloned().for_each(add);
@@ -335,7 +367,7 @@ mod tests {
         let mut recovered = |counts| {
             let rank = serde_json::json!({"pid": 7, "uid": 1001, "visibility": "observed"});
             let rank = Process { counts, ..serde_json::from_value(rank).unwrap() };
-            summary.observe(Timestamp::from_second(60).unwrap(), Duration::ZERO, None, &[&rank], false);
+            summary.observe(Timestamp::from_second(60).unwrap(), Duration::ZERO, None, &[&rank]);
             summary.summary.stalls[0].recovered()
         };
         let counts = |idle, suspect| model::report::Counts { idle, suspect, ..Default::default() };
@@ -348,7 +380,7 @@ mod tests {
         let mut summary = after([error.clone()]);
         let mut is_over = |state| {
             let job = Job { state, ..Job::default() };
-            summary.observe(Timestamp::from_second(60).unwrap(), Duration::ZERO, Some(&job), &[], false);
+            summary.observe(Timestamp::from_second(60).unwrap(), Duration::ZERO, Some(&job), &[]);
             summary.summary.stalls[0].recovered()
         };
         assert_eq!([JobState::Waiting, JobState::Communicating].map(&mut is_over), [false, true]);
@@ -364,7 +396,7 @@ mod tests {
         let rank: Process = serde_json::from_value(rank).unwrap();
         let mut kept = |state, quiet, ranks| {
             let job = Job { state, quiet, ..Job::default() };
-            summary.observe(Timestamp::UNIX_EPOCH, Duration::ZERO, Some(&job), &vec![&rank; ranks], false);
+            summary.observe(Timestamp::UNIX_EPOCH, Duration::ZERO, Some(&job), &vec![&rank; ranks]);
             (summary.jobs[0].quiet, summary.processes.len(), summary.summary.stalls[0].recovered())
         };
         assert_eq!(kept(JobState::Waiting, true, 3), (true, 3, false));

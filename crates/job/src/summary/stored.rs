@@ -6,7 +6,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use model::report::{Activity, Cause, EventKind, Job, Peer, Port, Process, Workload};
+use model::report::{Activity, Cause, EventKind, Job, Peer, Port, Process, RankEnd, Workload};
 use model::units::{Pid, QpNum};
 
 #[derive(Serialize, Deserialize)]
@@ -36,11 +36,15 @@ pub struct History {
     stalls: Vec<Stall>,
     stalls_omitted: u64,
     gap: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    ends: Option<Vec<RankEnd>>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Stall {
     kind: EventKind,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    id: Option<String>,
     pid: Option<Pid>,
     rank: Option<u32>,
     qp_num: Option<QpNum>,
@@ -98,6 +102,7 @@ impl From<super::History> for History {
             stalls: model.stalls.into_iter().map(Into::into).collect(),
             stalls_omitted: model.stalls_omitted,
             gap: model.gap,
+            ends: model.ends,
         }
     }
 }
@@ -117,6 +122,7 @@ impl From<History> for super::History {
             stalls: stored.stalls.into_iter().map(Into::into).collect(),
             stalls_omitted: stored.stalls_omitted,
             gap: stored.gap,
+            ends: stored.ends,
         }
     }
 }
@@ -125,6 +131,7 @@ impl From<super::Stall> for Stall {
     fn from(model: super::Stall) -> Self {
         Self {
             kind: model.kind,
+            id: model.id,
             pid: model.pid,
             rank: model.rank,
             qp_num: model.qp_num,
@@ -144,6 +151,7 @@ impl From<Stall> for super::Stall {
     fn from(stored: Stall) -> Self {
         Self {
             kind: stored.kind,
+            id: stored.id,
             pid: stored.pid,
             rank: stored.rank,
             qp_num: stored.qp_num,

@@ -158,6 +158,14 @@ pub fn surrounding_job(site_variables: &[String]) -> Option<String> {
     if workload.array().is_some() { workload.job_alias.or(workload.job) } else { workload.job }
 }
 
+/// The job of one of the caller's own processes, before it has loaded anything that a search would know it by.
+pub fn workload_of(pid: Pid, site_variables: &[String]) -> Option<Workload> {
+    let environment = std::fs::read(format!("/proc/{pid}/environ")).ok()?;
+    let workload = Labels::of(&Environment(&environment), None, site_variables).workload;
+    let launcher = Some(launcher(pid, &Stat::read(pid)?)).filter(|_| workload.job.is_none());
+    Some(Workload { uid: sys::user::own_uid(), launcher, ..workload })
+}
+
 pub fn is_launcher(stat: &Stat) -> bool {
     LAUNCHERS.contains(&stat.command.as_str())
 }

@@ -17,7 +17,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 pub use self::inspect::is_exiting;
-pub use self::labels::{JOB_VARIABLES, surrounding_job};
+pub use self::labels::{JOB_VARIABLES, surrounding_job, workload_of};
 use self::mounts::Mounts;
 use self::parents::Parents;
 use self::process_table::ProcessTable;

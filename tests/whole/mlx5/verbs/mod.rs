@@ -2,5 +2,5 @@
 
 mod healthy;
 mod peers;
-mod programs;
+pub mod programs;
 mod stalls;
