@@ -1,8 +1,9 @@
-//! qpwatch: a watchdog for stuck RDMA queue pairs. `docs/structure.md` is the map.
+//! qpwatch: a watchdog for stuck RDMA queue pairs. `docs/development/structure.md` is the map.
 
 mod batch_system;
 mod bridge;
 mod cli;
+mod client;
 mod config;
 mod daemon;
 mod doctor;
@@ -17,6 +18,7 @@ mod pipeline;
 mod probe;
 mod reader;
 mod recording;
+mod stats;
 mod summary_store;
 mod top;
 mod watch;

@@ -1,9 +1,10 @@
 //! A directory of summaries, `JOB/HOST.UID.json`, which many nodes may share. Every call here can block.
 
 use std::collections::BTreeMap;
-use std::fs;
-use std::os::unix::fs::{MetadataExt, lchown, symlink};
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown, lchown, symlink};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 
@@ -13,7 +14,7 @@ use model::report::Workload;
 use sys::dir::{json_files, make_dir};
 use sys::{file, user};
 
-const LARGEST_FILE: u64 = 8 << 20;
+pub const LARGEST_FILE: u64 = 8 << 20;
 /// What NFS makes of root.
 const SQUASHED_ROOT: u32 = 65534;
 
@@ -65,10 +66,28 @@ impl Store {
     pub fn make_job_dir(&self, job: &str) -> anyhow::Result<PathBuf> {
         let dir = self.job_dir(job);
         make_dir(&dir, 0o755)?;
-        let (made, owners) =
-            (fs::symlink_metadata(&dir)?, [user::own_uid(), fs::metadata(&self.0)?.uid(), SQUASHED_ROOT]);
-        ensure!(made.is_dir() && owners.contains(&made.uid()), "{} is a link, or another user's", dir.display());
+        ensure!(self.is_own_dir(&dir)?, "{} is a link, or another user's", dir.display());
         Ok(dir)
+    }
+
+    fn is_own_dir(&self, dir: &Path) -> std::io::Result<bool> {
+        let (found, owners) =
+            (fs::symlink_metadata(dir)?, [user::own_uid(), fs::metadata(&self.0)?.uid(), SQUASHED_ROOT]);
+        Ok(found.is_dir() && owners.contains(&found.uid()))
+    }
+
+    /// Removes the summaries that are older than `age`, with their links and markers, and nothing else.
+    pub fn remove_older_than(&self, age: Duration) -> std::io::Result<()> {
+        let is_ours = |path: &Path| {
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            name.starts_with(".action-") || name.ends_with(".json") && uid_in_name(path).is_some()
+        };
+        let is_old = |file: &fs::DirEntry| file.metadata().is_ok_and(|it| sys::dir::age(&it) > Some(age));
+        for dir in fs::read_dir(&self.0)?.flatten().filter(|dir| self.is_own_dir(&dir.path()).unwrap_or(false)) {
+            let files = fs::read_dir(dir.path()).into_iter().flatten().flatten();
+            files.filter(|file| is_ours(&file.path()) && is_old(file)).for_each(|file| Self::remove(&file.path()));
+        }
+        Ok(())
     }
 
     /// The files of a job, by whose they are.
@@ -107,8 +126,8 @@ impl Store {
     }
 
     /// Writes a summary for the job's owner, to be found under the job's array form, short form or component as well.
-    /// It goes beside those of earlier runs.
-    pub fn publish(&self, summary: &Summary) -> anyhow::Result<PathBuf> {
+    /// It goes beside those of earlier runs. The `group` may read it too.
+    pub fn publish(&self, summary: &Summary, group: Option<u32>) -> anyhow::Result<PathBuf> {
         let mut summary = summary.clone();
         while self.path(&summary).exists() {
             summary.summary.run += 1;
@@ -126,6 +145,12 @@ impl Store {
                 Path::new("..").join(path.strip_prefix(&self.0)?),
                 dir.join(path.file_name().unwrap_or_default()),
             );
+        }
+        if group.is_some() {
+            let file = fs::File::options().read(true).custom_flags(libc::O_NOFOLLOW).open(&path)?;
+            fchown(&file, None, group)
+                .and_then(|()| file.set_permissions(Permissions::from_mode(0o440)))
+                .with_context(|| format!("cannot give {} to summary_group", path.display()))?;
         }
         if owner.uid != user::own_uid() {
             lchown(&path, Some(owner.uid), None)
@@ -185,6 +210,22 @@ mod tests {
         let store = Store("/state".into());
         assert_eq!(store.job_dir("../../etc/x"), Path::new("/state/%2e.%2f..%2fetc%2fx"));
         assert_eq!(store.job_dir("12[3].head"), Path::new("/state/12[3].head"));
+    }
+
+    #[test]
+    fn retention_removes_old_summaries_and_no_other_file() {
+        let (dir, elsewhere) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        symlink(elsewhere.path(), dir.path().join("9")).unwrap();
+        let files = ["7/n1.5.json", "7/.action-x", "8/n1.5.json", "8/notes.json", "9/n1.5.json", "8/n2.5.json"];
+        for (name, days) in files.iter().zip([3, 3, 3, 3, 3, 1]) {
+            let path = dir.path().join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            let modified = std::time::SystemTime::now() - Duration::from_hours(24 * days);
+            fs::File::create(path).unwrap().set_modified(modified).unwrap();
+        }
+        Store(dir.path().into()).remove_older_than(Duration::from_hours(48)).unwrap();
+        assert_eq!(files.map(|name| dir.path().join(name).exists()), [false, false, false, true, true, true]);
+        assert!(!dir.path().join("7").exists());
     }
 
     #[test]

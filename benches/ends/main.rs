@@ -1,4 +1,4 @@
-//! Measures the following of ranks' ends. `docs/ends.md` has the method.
+//! Measures the following of ranks' ends. `docs/development/benchmarks.md` has the method.
 
 #[expect(dead_code, reason = "the tests use more of it")]
 #[path = "../../tests/whole/hangs/launch.rs"]

@@ -1,4 +1,4 @@
-//! `qpwatch job` on real MPI jobs: false alarms, a wide node, and the cost to a job. `docs/stacks.md` has the method.
+//! `qpwatch job` on real MPI jobs: false alarms, a wide node, and the cost to a job. `docs/development/benchmarks.md` has the method.
 
 #[expect(dead_code, reason = "the tests use more of it")]
 #[path = "../../tests/whole/hangs/launch.rs"]

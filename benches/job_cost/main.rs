@@ -1,4 +1,4 @@
-//! Measures what being watched costs a real UCX process. `docs/performance.md` has the method.
+//! Measures what being watched costs a real UCX process. `docs/development/benchmarks.md` has the method.
 
 #[expect(dead_code, reason = "the tests use more of it")]
 #[path = "../../tests/whole/support/mod.rs"]

@@ -1,4 +1,4 @@
-//! Measures qpwatch on mounted simulated nodes against its targets. `docs/performance.md` has the method.
+//! Measures qpwatch on mounted simulated nodes against its targets. `docs/development/benchmarks.md` has the method.
 
 mod all_stall;
 mod detection;

@@ -1,4 +1,4 @@
-//! Measures the search for a verbs program's QPs, and watching them. `docs/verbs.md` has the method.
+//! Measures the search for a verbs program's QPs, and watching them. `docs/development/benchmarks.md` has the method.
 
 #[expect(dead_code, reason = "the node's benchmark uses more of it")]
 #[path = "../node/meter.rs"]

@@ -33,6 +33,37 @@ tests:
           - {labels: '{alertname="QpwatchNodeStuck",instance="n2"}', value: 1}
       - {expr: *firing, eval_time: 11m}
 
+  - name: with max_jobs or without, a hung job raises one alert, and the time that it loses another
+    interval: 1m
+    input_series:
+      - {series: 'qpwatch_hung_jobs{instance="n1",certain="true"}', values: '1x60 0x10'}
+      - {series: 'qpwatch_job_hung{instance="n1",job_id="7",uid="1"}', values: '1x60 stale'}
+      - {series: 'qpwatch_job_quiet{instance="n1",job_id="7",uid="1"}', values: '1x60 stale'}
+      - {series: 'qpwatch_hung_jobs{instance="n2",certain="false"}', values: '1x60 0x10'}
+      - {series: 'qpwatch_hung_node_seconds_total{instance="n1"}', values: '0+7200x60 432000x10'}
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: QpwatchJobHung
+        exp_alerts:
+          - exp_labels: {job_id: "7", uid: "1", severity: critical}
+            exp_annotations:
+              summary: Job 7 of uid 1 is hung.
+              description: '`qpwatch job 7` names the rank, call or link to look at first.'
+          - exp_labels: {instance: n2, severity: critical}
+            exp_annotations:
+              summary: n2 has found 1 hung job(s).
+              description: '`qpwatch events` on the node names the job.'
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 5m
+        exp_samples:
+          - {labels: '{alertname="QpwatchJobHung",job_id="7"}', value: 1}
+          - {labels: '{alertname="QpwatchJobHung",instance="n2"}', value: 1}
+      - expr: *firing
+        eval_time: 65m
+        exp_samples:
+          - {labels: '{alertname="QpwatchNodeHoursLost"}', value: 1}
+
   - name: with max_jobs, a job that is stuck on several nodes raises one alert, and a namesake of another user its own
     interval: 1m
     input_series:

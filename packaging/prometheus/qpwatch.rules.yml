@@ -40,8 +40,33 @@ groups:
           summary: '{{ if $labels.uid }}Job {{ or $labels.job_id "(none)" }} of uid {{ $labels.uid }}{{ else }}A job{{ end }} has stuck QPs on {{ $value }} node(s).'
           description: '{{ if $labels.job_id }}`qpwatch job {{ if match "^[0-9][0-9A-Za-z._+-]*$" $labels.job_id }}{{ $labels.job_id }}{{ else }}ID{{ end }}` names the likeliest node and rank.{{ else }}The dashboard lists the nodes, and `qpwatch dump` there names the job.{{ end }}'
 
+      # One node of a hung job has these series. Without max_jobs it has only the count.
+      - alert: QpwatchJobHung
+        expr: |
+          count by (cluster, job_id, uid) (
+            qpwatch_job_hung unless on (cluster, job, instance) instance:qpwatch_report_frozen:seconds
+          )
+          or sum by (cluster, instance) (
+            qpwatch_hung_jobs > 0
+              unless on (cluster, job, instance) qpwatch_job_hung
+              unless on (cluster, job, instance) instance:qpwatch_report_frozen:seconds
+          )
+        labels:
+          severity: critical
+        annotations:
+          summary: '{{ if $labels.uid }}Job {{ or $labels.job_id "(none)" }} of uid {{ $labels.uid }} is hung.{{ else }}{{ $labels.instance }} has found {{ $value }} hung job(s).{{ end }}'
+          description: '{{ if $labels.job_id }}`qpwatch job {{ if match "^[0-9][0-9A-Za-z._+-]*$" $labels.job_id }}{{ $labels.job_id }}{{ else }}ID{{ end }}` names the rank, call or link to look at first.{{ else }}`qpwatch events` on the node names the job.{{ end }}'
+
+      - alert: QpwatchNodeHoursLost
+        expr: sum by (cluster) (increase(qpwatch_hung_node_seconds_total[1d])) / 3600 > 100
+        labels:
+          severity: warning
+        annotations:
+          summary: 'Hung jobs lost {{ printf "%.0f" $value }} node-hours in the last day.'
+          description: '`qpwatch stats --since 1d` lists the nodes and ports that were suspected.'
+
       # Waiting is normal while another node works, is on its GPU or cannot be judged, so all must be quiet or
-      # suspended. A stuck QP has its own alert.
+      # suspended. A stuck QP and a hung job have their own alerts.
       # Without a scheduler nothing joins a job's nodes, and a user's jobs share one empty id: any quiet node counts.
       - alert: QpwatchJobQuiet
         expr: |
@@ -50,6 +75,7 @@ groups:
               qpwatch_job_state{state!~"waiting|suspended"}
               or (qpwatch_job_quiet == 0 unless ignoring (state) qpwatch_job_state{state="suspended"})
               or qpwatch_job_qps{state="stuck"}
+              or qpwatch_job_hung
               or (qpwatch_job_quiet and on (cluster, job, instance) instance:qpwatch_report_frozen:seconds)
             )
           or count by (cluster, uid) (
@@ -83,7 +109,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: 'qpwatch can no longer see into {{ if $labels.uid }}job {{ or $labels.job_id "(none)" }} of uid {{ $labels.uid }}{{ else }}a job{{ end }} on {{ $value }} node(s).'
+          summary: 'qpwatch can no longer read the queues of {{ if $labels.uid }}job {{ or $labels.job_id "(none)" }} of uid {{ $labels.uid }}{{ else }}a job{{ end }} on {{ $value }} node(s).'
           description: 'A stall there would go unnoticed. The dashboard lists the nodes, and `qpwatch dump` there gives the reason.'
 
       - alert: QpwatchPortFault

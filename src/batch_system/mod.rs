@@ -9,6 +9,7 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use job::record::Record;
+use model::report::Workload;
 use sys::tools::Tools;
 use sys::user::uid_of;
 use sys::words::JobId;
@@ -58,6 +59,26 @@ impl Scheduler {
 /// The uid of a job's owner. May wait for the site's directory service.
 pub fn owner_uid(record: &Record) -> anyhow::Result<u32> {
     uid_of(&record.user)
+}
+
+/// The scheduler's record of the job that processes claim to be in. It is an error if the job is another user's.
+/// `None` where there is no scheduler, or it knows no such job.
+pub fn owners_record(scheduler: Scheduler, tools: &Tools, claim: &Workload) -> anyhow::Result<Option<Record>> {
+    const DEADLINE: Duration = Duration::from_secs(20);
+
+    let Some((job, id)) = claim.job.as_ref().and_then(|job| Some((job, job.parse::<JobId>().ok()?))) else {
+        return Ok(None);
+    };
+    // An array's id is also the raw id of one of its tasks, and brings the others' records too.
+    let is_meant = |record: &Record| {
+        record.workload(claim.uid).is_exactly(job) || record.allocations.iter().any(|allocation| allocation.id == *job)
+    };
+    let Some(record) = sys::block_on(scheduler.look_up(tools, &id, DEADLINE))?.into_iter().find(is_meant) else {
+        return Ok(None);
+    };
+    let owner = owner_uid(&record)?;
+    anyhow::ensure!(owner == claim.uid, "uid {} claims a job that belongs to uid {owner}", claim.uid);
+    Ok(Some(record))
 }
 
 /// A record in one line, for comparing.

@@ -34,7 +34,7 @@ pub fn connect(pid: Pid) -> io::Result<Box<dyn Tree>> {
         Err(Some(Errno::NOTCONN)) if super::listens(pid) => {
             refuse("its bridge answers only its owner, and only 16 clients at once")
         }
-        Err(Some(Errno::NOSYS)) => refuse("its UCX is older than 1.12, and keeps no tree of its queues"),
+        Err(Some(Errno::NOSYS)) => refuse("its UCX is older than 1.12, and has no VFS"),
         _ => Ok(Box::new(bridge)),
     }
 }

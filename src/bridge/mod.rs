@@ -1,4 +1,4 @@
-//! The preloaded bridge, from the outside. `docs/bridge.md` has the protocol.
+//! The preloaded bridge, from the outside. `docs/development/bridge-protocol.md` has the protocol.
 
 mod client;
 pub mod environment;

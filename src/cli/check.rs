@@ -10,7 +10,7 @@ use crate::pipeline::Check;
 use model::report::{self, Report, legacy};
 use model::units::Span;
 
-/// Watch this node for a while, then say what is stuck
+/// Watch this node for 10 s, then say what is stuck
 #[derive(clap::Args)]
 #[command(
     after_help = "Examples:\n  qpwatch check\n  qpwatch check -p /tmp/ucx -i 30 --json\n\nExit codes: 0 ok, 1 warning, 2 critical, 3 unknown"
@@ -26,10 +26,10 @@ pub struct Args {
 /// What `check` and `record` have in common.
 #[derive(clap::Args)]
 pub struct LookArgs {
-    /// List every QP, not only those that are neither idle nor active
+    /// List idle and active QPs too
     #[arg(short, long)]
     pub all: bool,
-    /// Look only at the <pid> trees in DIR; may be repeated
+    /// UCX VFS directory to read, such as /tmp/ucx; may be repeated [default: the whole node]
     #[arg(short, long = "path", value_name = "DIR")]
     paths: Vec<PathBuf>,
     /// How long to watch: a QP that waits for all of it is stuck

@@ -17,7 +17,7 @@ pub struct Args {
     /// Configuration file [default: /etc/qpwatch/qpwatch.toml, if it exists]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Look only in this parent of <pid> trees; may be repeated [default: the whole node]
+    /// UCX VFS directory to read, such as /tmp/ucx; may be repeated [default: the whole node]
     #[arg(short, long = "path", value_name = "DIR")]
     paths: Vec<PathBuf>,
     /// Where to listen [default: /run/qpwatch/qpwatch.sock; for a user, /tmp/qpwatch-UID/qpwatch.sock]
@@ -29,13 +29,13 @@ pub struct Args {
     /// Where sysfs is mounted [default: /sys]
     #[arg(long, value_name = "DIR")]
     sysfs: Option<PathBuf>,
-    /// Time between looks [default: 1]
+    /// Time between samples [default: 1]
     #[arg(long, value_name = "SECS", value_parser = config::interval)]
     interval: Option<Span>,
-    /// How long a QP may owe a completion without progress [default: 10]
+    /// How long a send may stay uncompleted before its QP is stuck [default: 10]
     #[arg(long, value_name = "SECS", value_parser = config::positive)]
     stuck_after: Option<Span>,
-    /// How long a job may wait without traffic [default: 5m]
+    /// How long a job may make no progress before it is reported [default: 5m]
     #[arg(long, value_name = "SECS", value_parser = config::positive)]
     quiet_after: Option<Span>,
     /// Serve Prometheus metrics at this address [default: no listener]

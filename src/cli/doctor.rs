@@ -18,7 +18,7 @@ pub struct Args {
     /// Jobs here start under `qpwatch run`, so FUSE and ucx_vfs are not needed
     #[arg(long)]
     bridge: bool,
-    /// Look only in this parent of <pid> trees; may be repeated
+    /// UCX VFS directory to read, such as /tmp/ucx; may be repeated [default: the whole node]
     #[arg(short, long = "path", value_name = "DIR")]
     paths: Vec<PathBuf>,
     /// The configuration file [default: /etc/qpwatch/qpwatch.toml, if it exists]

@@ -4,12 +4,12 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use crate::daemon::client;
+use crate::client;
 use model::report::Report;
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
-/// Print the daemon's present report
+/// Print what the daemon sees on this node now
 ///
 /// Exits 0 (ok), 1 (warning), 2 (critical) or 3 (unknown, as when no daemon runs).
 #[derive(clap::Args)]

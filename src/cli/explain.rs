@@ -7,8 +7,8 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use serde_json::json;
 
+use crate::client;
 use crate::config::Config;
-use crate::daemon::client;
 use crate::summary_store::Store;
 use crate::{gather, past};
 use job::evidence::Evidence;

@@ -10,7 +10,9 @@ use crate::hook::guard::{self, Ending, Word};
 use crate::hook::{self, Call, HoldFile, Phase};
 use model::report::text;
 
-/// For the batch scheduler; ends within 5 s plus any probes, and exits 0 on any trouble of its own
+/// Run from the batch scheduler's prolog, epilog or health check
+///
+/// It ends within 5 s plus any probes, and exits 0 if qpwatch itself fails.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   qpwatch hook prolog          from Slurm's Prolog, or LSF's pre-exec

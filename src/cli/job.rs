@@ -12,7 +12,7 @@ use model::units::Span;
 use node::discovery::surrounding_job;
 use sys::words::JobId;
 
-/// One verdict for a job, running or ended, from all its nodes
+/// Say whether a job hangs or why it died, and which rank, call or link is at fault
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   qpwatch job 9912                          does it hang, where, and which node or rank is to blame?
@@ -60,6 +60,9 @@ pub struct Args {
     /// With that: the job has several ids, so answer for all jobs that this user may see.
     #[arg(long, hide = true)]
     all_jobs: bool,
+    /// With that: what another node's daemon tells this one's, as JSON.
+    #[arg(long, hide = true)]
+    notice: Option<String>,
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
@@ -84,6 +87,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         interval: Span(args.interval.0.min(if args.answer { args.interval.0 } else { args.timeout.0 / 2 })),
         timeout: args.timeout,
         passed_on,
+        notice: args.notice.as_deref().map(serde_json::from_str).transpose()?,
         config,
     };
     if args.answer {
@@ -99,4 +103,10 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         super::print(&print::verdict(&verdict, args.stacks))?;
     }
     Ok(verdict.status.exit_code())
+}
+
+/// Takes a daemon's request on standard input.
+pub fn inquire() -> anyhow::Result<ExitCode> {
+    let outcome = crate::gather::inquiry::run(serde_json::from_reader(std::io::stdin().lock())?)?;
+    super::print_json(&outcome).map(|()| ExitCode::SUCCESS)
 }

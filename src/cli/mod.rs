@@ -14,6 +14,7 @@ mod probe;
 mod record;
 mod replay;
 mod run;
+mod stats;
 mod top;
 
 use std::ffi::OsString;
@@ -26,9 +27,12 @@ use clap::{Parser, Subcommand};
 use model::report::{self, Report, Status, text};
 use node::discovery::Ids;
 
-/// Watchdog for stuck RDMA queue pairs on InfiniBand and RoCE nodes
+/// Finds hung MPI and AI jobs, and stuck RDMA queue pairs (QPs), on InfiniBand and RoCE nodes
 #[derive(Parser)]
-#[command(version, after_help = "Example:\n  qpwatch check    watch this node for 10 s, then say what is stuck")]
+#[command(
+    version,
+    after_help = "Examples:\n  qpwatch job 9912    why does this job hang, or why did it die?\n  qpwatch check       watch this node for 10 s, then say what is stuck"
+)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -44,6 +48,7 @@ enum Command {
     Top(top::Args),
     Doctor(doctor::Args),
     Job(job::Args),
+    Stats(stats::Args),
     Run(run::Args),
     Hook(hook::Args),
     Probe(probe::Args),
@@ -57,6 +62,9 @@ enum Command {
         uid: Option<u32>,
         gid: Option<u32>,
     },
+    /// Started by the daemon, to ask all the nodes of a job
+    #[command(hide = true)]
+    Inquire,
     /// Started by qpwatch itself, to read one user's programs
     #[command(hide = true)]
     Unwinder {
@@ -84,6 +92,8 @@ pub fn main() -> ExitCode {
         Command::Top(args) => top::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::Job(args) => job::run(args),
+        Command::Stats(args) => stats::run(args),
+        Command::Inquire => job::inquire(),
         Command::Run(args) => run::run(args),
         Command::Hook(args) => hook::run(args),
         Command::Probe(args) => probe::run(args),

@@ -12,7 +12,7 @@ use crate::bridge::process_state;
 use crate::config::Config;
 use crate::daemon::watcher;
 
-/// Run a command so that its UCX can be watched, whatever UCX was built with
+/// Run a command so that qpwatch can read its UCX queues
 ///
 /// The command replaces qpwatch, with a small library added to LD_PRELOAD. It needs no FUSE and no privilege. If the
 /// watching cannot be set up, qpwatch says why and runs the command all the same.

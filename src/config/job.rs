@@ -2,7 +2,7 @@
 
 use crate::batch_system::Scheduler;
 
-#[derive(Clone, Debug, Default, serde::Deserialize)]
+#[derive(Clone, Debug, serde::Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     /// Detected when not given.
@@ -10,6 +10,14 @@ pub struct Settings {
     pub launcher: Option<Launcher>,
     /// Where qpwatch is on the compute nodes, if not where it is here.
     pub program: Option<String>,
+    /// Whether the daemon asks a quiet job's nodes if all of it hangs.
+    pub inquire: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self { scheduler: None, launcher: None, program: None, inquire: true }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize, clap::ValueEnum)]

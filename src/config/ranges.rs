@@ -21,6 +21,8 @@ pub fn positive(text: &str) -> Result<Span, String> {
 pub fn fault(config: &Config) -> Option<(&'static str, Option<&'static str>, String)> {
     let (daemon, watch) = (&config.daemon, &config.watch);
     let budget = watch.cpu_budget > 0.0 && watch.cpu_budget <= 100.0;
+    // A bare 90 means seconds, and would remove every summary.
+    let keeps_a_day = config.hook.summary_retention.is_none_or(|age| age.0 >= Duration::from_hours(24));
     let named = daemon.host.as_deref().is_none_or(is_host_name);
     [
         ("daemon", "socket", absolute(&daemon.socket)),
@@ -40,6 +42,7 @@ pub fn fault(config: &Config) -> Option<(&'static str, Option<&'static str>, Str
         ("watch", "never_quiet", patterns(&watch.never_quiet)),
         ("metrics", "textfile", absolute(&config.metrics.textfile)),
         ("hook", "summary_dir", absolute(&config.hook.summary_dir)),
+        ("hook", "summary_retention", demand(keeps_a_day, "must be at least a day: write it as \"90d\"")),
         ("hook", "path", absolute(&config.hook.path)),
         ("hook", "slurm_conf", absolute(&config.hook.slurm_conf)),
     ]

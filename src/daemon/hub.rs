@@ -88,7 +88,11 @@ impl Hub {
     }
 
     pub(super) fn trouble_event(&self, message: String) -> Event {
-        Event::new(EventKind::Trouble, Timestamp::now(), &self.watch.borrow().detector().rules().host, message)
+        Event::new(EventKind::Trouble, Timestamp::now(), &self.host(), message)
+    }
+
+    pub fn host(&self) -> String {
+        self.watch.borrow().detector().rules().host.clone()
     }
 
     /// Hands events to the history, the journal and every task that listens. Never waits.

@@ -1,12 +1,13 @@
 //! The agent: one task for each concern, joined by the hub.
 
 mod actions;
-pub mod client;
 mod history;
 mod hub;
+mod inquiries;
 pub mod journal;
 mod metrics;
 pub mod reload;
+mod retention;
 mod socket;
 pub mod stalls;
 pub mod summaries;
@@ -22,6 +23,7 @@ use tokio::task::spawn_local;
 
 use self::history::History;
 use self::hub::Hub;
+use self::inquiries::Inquiries;
 use self::journal::{Destination, Journal};
 use self::metrics::Metrics;
 use self::summaries::Summaries;
@@ -47,14 +49,16 @@ pub async fn serve(source: reload::Source) -> anyhow::Result<()> {
     let history = Rc::new(History::new(&config));
     let pipeline = Pipeline::start(&config, config.host())?.keeping_the_port_record(&config);
     let hub = Hub::new(&pipeline, config, Journal::start(Destination::Journal)?, Some(history.clone()));
-    let metrics = Metrics::start(hub.clone())?;
     let summaries = Summaries::start(hub.clone());
-    spawn_local(actions::serve(hub.clone()));
+    let inquiries = Inquiries::start(hub.clone(), summaries.clone(), source.file.clone(), claim.path().into());
+    let metrics = Metrics::start(hub.clone(), inquiries.clone())?;
+    spawn_local(actions::serve(hub.clone(), inquiries.clone(), summaries.clone()));
+    spawn_local(retention::serve(hub.clone()));
     spawn_local(stalls::serve(hub.clone(), stalls::Place::of_daemon));
     spawn_local(journal::serve(hub.clone()));
     spawn_local(history::serve(hub.clone(), history.clone()));
     spawn_local(reload::serve(hub.clone(), source, changes, hangup));
-    let server = spawn_local(socket::serve(listener, hub.clone(), history.clone(), summaries.clone()));
+    let server = spawn_local(socket::serve(listener, hub.clone(), history.clone(), summaries.clone(), inquiries));
     hub.journal.say(format!("qpwatch {} listens on {}", env!("CARGO_PKG_VERSION"), claim.path().display()));
 
     let mut manager = Manager::connect()?;

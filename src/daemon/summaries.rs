@@ -143,7 +143,7 @@ impl Summaries {
             sleep(Duration::from_millis(10)).await;
         }
         self.opened.borrow_mut().push(owner.clone());
-        self.table.borrow_mut().open(key, || Summary::new(owner, &self.host(), Timestamp::now()));
+        self.table.borrow_mut().open(key, || Summary::new(owner, &self.hub.host(), Timestamp::now()));
         self.changed.notify_one();
     }
 
@@ -151,8 +151,14 @@ impl Summaries {
         self.opened.borrow().clone()
     }
 
-    fn host(&self) -> String {
-        self.hub.watch.borrow().detector().rules().host.clone()
+    /// Changes the summary of a job that has one.
+    pub fn change(&self, owner: &Workload, change: impl FnOnce(&mut Summary)) {
+        let mut table = self.table.borrow_mut();
+        if let Some(entry) = key(owner).and_then(|key| table.entries.get_mut(&key)) {
+            change(&mut entry.summary);
+            entry.save_by(Time::default());
+            self.changed.notify_one();
+        }
     }
 
     /// Takes the ends that have come, and what the ports have shown of them. Says whether the ports may show more.
@@ -160,7 +166,7 @@ impl Summaries {
         let (mut table, now) = (self.table.borrow_mut(), Timestamp::now());
         for (owner, end) in self.hub.ends.take() {
             let Some(key) = key(&owner) else { continue };
-            let entry = table.open(key, || Summary::new(owner, &self.host(), end.at));
+            let entry = table.open(key, || Summary::new(owner, &self.hub.host(), end.at));
             // A normal end goes to disk with the next look, unless the scheduler may kill this watcher before that.
             if !end.is_normal() || !self.own {
                 entry.save_by(Time::default());
@@ -322,7 +328,7 @@ impl Summaries {
     }
 
     async fn reload(&self) {
-        let (store, own, host) = (self.store.clone(), self.own, self.host());
+        let (store, own, host) = (self.store.clone(), self.own, self.hub.host());
         let load = move || if own { store.load_all() } else { store.load_own(&host) };
         let found = spawn_blocking(load).await.unwrap_or_default();
         let mut table = self.table.borrow_mut();

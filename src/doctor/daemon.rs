@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use rustix::thread::CapabilitySet;
 
 use super::{Check, Facts, child};
+use crate::client;
 use crate::config::Config;
-use crate::daemon::client;
 use model::report::Report;
 use node::proc;
 use sys::user::own_uid;

@@ -13,7 +13,7 @@ pub fn checks(facts: &Facts) -> Vec<Check> {
     let all = &facts.report.processes;
     let with = |visibility| all.iter().filter(move |process| process.visibility == visibility);
     let summary = match all.len() as u64 {
-        0 if facts.uid == 0 => "no UCX or RDMA process runs now".into(),
+        0 if facts.uid == 0 => "no UCX or RDMA process is running".into(),
         0 => "no UCX or RDMA process of yours runs now".into(),
         total => format!("found {}, {} observed", count(total, "process"), with(Visibility::Observed).count()),
     };

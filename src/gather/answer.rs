@@ -3,14 +3,17 @@
 use std::path::Path;
 use std::time::Duration;
 
+use serde::Serialize;
 use serde_json::json;
 
+use super::notice::{Notice, Purpose, Reply};
+use crate::client;
 use crate::config::Config;
-use crate::daemon::client;
 use crate::summary_store::Store;
 use job::summary::{Remembered, Summary};
-use model::report::Report;
 use model::report::workload::whole_array;
+use model::report::{Job, JobState, OtherProcess, Report, Workload};
+use node::discovery::others;
 
 const DAEMONS_TIME: Duration = Duration::from_secs(5);
 
@@ -23,6 +26,17 @@ pub struct Question<'a> {
     pub interval: Duration,
     /// The job is known to run, so any summary is of an earlier run or step.
     pub live: bool,
+    pub notice: Option<&'a Notice>,
+}
+
+/// A report, with what only an answer has.
+#[derive(Serialize)]
+struct Answer {
+    #[serde(flatten)]
+    report: Report,
+    others: Vec<OtherProcess>,
+    #[serde(flatten)]
+    reply: Reply,
 }
 
 impl Question<'_> {
@@ -32,6 +46,7 @@ impl Question<'_> {
 
     /// As JSON: the daemon's report, what is remembered of a job that has left, or a check.
     pub fn answer(&self) -> anyhow::Result<String> {
+        let reply = self.notice.map(|notice| notice.deliver(self.socket)).unwrap_or_default();
         let dumped = client::ask::<Report>(self.socket, &json!({"op": "dump", "job": self.id}), DAEMONS_TIME).ok();
         let is_running = self.live || dumped.as_ref().is_some_and(|report| !report.jobs.is_empty());
         if let Some(id) = self.id.filter(|_| !is_running) {
@@ -44,7 +59,22 @@ impl Question<'_> {
             Some(report) => report,
             None => sys::block_on(crate::pipeline::check(self.config, self.interval, self.id))?,
         };
-        Ok(serde_json::to_string(&report)?)
+        Ok(serde_json::to_string(&Answer { others: self.other_processes(&report), report, reply })?)
+    }
+
+    /// Finding them takes seconds, and they matter only to a job that may be hung.
+    fn other_processes(&self, report: &Report) -> Vec<OtherProcess> {
+        let is_about_a_turn = self.notice.is_some_and(|notice| !matches!(notice.purpose, Purpose::Inquire { .. }));
+        let moves = |job: &Job| matches!(job.state, JobState::Communicating | JobState::Working);
+        if is_about_a_turn || !report.jobs.is_empty() && report.jobs.iter().all(moves) {
+            return Vec::new();
+        }
+        let is_wanted = |owner: &Workload| match self.id {
+            Some(id) => owner.is_called(id),
+            None => owner.job.is_some() || report.jobs.iter().any(|job| job.owner == *owner),
+        };
+        let ranks = report.processes.iter().map(|process| process.pid).collect();
+        others::find(is_wanted, &ranks, self.config.sysfs(), &self.config.watch.job_variables)
     }
 
     /// What this node's epilogs have left, or else what its daemon remembers.

@@ -2,7 +2,9 @@
 
 mod answer;
 mod frames;
+pub mod inquiry;
 mod launch;
+pub mod notice;
 mod saved;
 
 use std::collections::{BTreeMap, HashSet};
@@ -13,7 +15,9 @@ use anyhow::bail;
 
 use self::answer::Question;
 use self::launch::Launch;
+use self::notice::Notice;
 use self::saved::Saved;
+pub use self::saved::is_bookkeeping;
 use crate::batch_system::{Scheduler, owner_uid};
 use crate::config::{Config, Launcher};
 use crate::summary_store::Store;
@@ -41,6 +45,7 @@ pub struct Query {
     pub live: bool,
     /// Flags that the nodes need as well.
     pub passed_on: Vec<String>,
+    pub notice: Option<Notice>,
 }
 
 /// The reports and summaries in these files, if there are any.
@@ -57,7 +62,7 @@ pub fn past_of(id: &str, config: &Config, socket: Option<&Path>) -> anyhow::Resu
     let mut evidence = saved_reports(&readable.flat_map(|(_, files)| files).collect::<Vec<_>>())?;
     if evidence.reports.is_empty() {
         let socket = socket.or(config.daemon.socket.as_deref());
-        let question = Question { config, id: Some(id), socket, interval: Duration::ZERO, live: false };
+        let question = Question { config, id: Some(id), socket, interval: Duration::ZERO, live: false, notice: None };
         evidence.reports = saved::scan(&question.remembered()?).reports;
     }
     Ok(evidence)
@@ -72,7 +77,8 @@ impl Query {
     /// What this node is asked. `id` is `None` for all the jobs that the user may see.
     pub fn question<'a>(&'a self, id: Option<&'a str>) -> Question<'a> {
         let socket = self.socket.as_deref().or(self.config.daemon.socket.as_deref());
-        Question { config: &self.config, id, socket, interval: self.interval.0, live: self.live }
+        let (interval, notice) = (self.interval.0, self.notice.as_ref());
+        Question { config: &self.config, id, socket, interval, live: self.live, notice }
     }
 
     pub fn saved(&self, paths: &[PathBuf]) -> anyhow::Result<Evidence> {
@@ -132,7 +138,8 @@ impl Query {
             _ if !evidence.reports.is_empty() => {}
             (_, Some(Stage::Pending)) => bail!("the job has not started yet"),
             (_, Some(Stage::Ended)) => bail!(
-                "the job has ended, and {} has no summary of it; if its nodes keep their own, fetch them with --launcher",
+                "the job has ended, and {} has no summary of it. A single-node job with no rank leaves none; \
+                 if its nodes keep their own, fetch them with --launcher",
                 summaries.display()
             ),
             _ => {
@@ -260,6 +267,9 @@ impl Query {
         let interval = self.interval.0.min(deadline / 2).as_secs_f64();
         let mut words = vec![program, "job".into(), "--answer".into(), format!("--interval={interval}")];
         words.extend(self.passed_on.iter().cloned());
+        if let Some(notice) = &self.notice {
+            words.push(format!("--notice={}", serde_json::to_string(notice)?));
+        }
         let live = records.iter().any(Record::is_live);
         words.extend(live.then(|| "--live".into()));
         // A rank whose environment was cleaned, as in a container, knows only the raw id of its component or task.

@@ -7,8 +7,9 @@ use serde_json::{Value, json};
 
 use super::context::{self, Job};
 use super::{HoldFile, Phase};
+use crate::client;
 use crate::config::Config;
-use crate::daemon::{client, journal};
+use crate::daemon::journal;
 use job::summary::Remembered;
 
 pub struct Call {

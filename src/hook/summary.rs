@@ -9,6 +9,7 @@ use super::context::Job;
 use super::ledger::Snapshot;
 use super::{Call, ports};
 use crate::summary_store::Store;
+use job::hostlist;
 use job::summary::Summary;
 
 /// Summaries that a node keeps when the site has named no directory for them.
@@ -20,6 +21,9 @@ pub fn leave_summary(call: &Call, job: &Job, start: Option<&Snapshot>, end: &Sna
     let summary = summarize(call, job, start, end);
     // Slurm can repeat an epilog, and an empty summary would hide the real one.
     let unseen = start.is_none() && summary.summary.last_seen.is_none() && summary.summary.stalls.is_empty();
+    if has_nothing_to_tell(&summary) {
+        return;
+    }
     let path = Store::published(&call.config).path(&summary);
     if unseen && in_time(move || Ok(path.exists())).unwrap_or(false) {
         return;
@@ -30,6 +34,15 @@ pub fn leave_summary(call: &Call, job: &Job, start: Option<&Snapshot>, end: &Sna
         // A requeued job can come back without a prolog.
         let _ = call.forget(job);
     }
+}
+
+/// Most of a cluster's jobs have one node and no rank. Beside other nodes' summaries, a missing one would be a gap.
+fn has_nothing_to_tell(summary: &Summary) -> bool {
+    let history = &summary.summary;
+    let hosts = history.nodes.as_deref().and_then(|nodes| hostlist::expand(nodes).ok());
+    let is_on_one_node = history.component.is_none() && hosts.is_some_and(|hosts| hosts.len() == 1);
+    let had_no_rank = history.last_seen.is_none() && history.ends.as_ref().is_none_or(Vec::is_empty);
+    is_on_one_node && had_no_rank && history.stalls.is_empty() && history.gap.is_none()
 }
 
 /// Takes only what was seen of the job's real owner: others may have claimed its id.
@@ -66,14 +79,16 @@ fn summarize(call: &Call, job: &Job, start: Option<&Snapshot>, end: &Snapshot) -
 
 /// Says whether the summary is now in some file.
 fn publish(call: &Call, summary: &Summary) -> bool {
+    let find_group = |name: String| call.attempt("find summary_group", in_time(move || sys::user::gid_of(&name)));
+    let group = call.config.hook.summary_group.clone().and_then(find_group);
     let (shared, copy) = (call.config.hook.summary_dir.clone().map(Store), summary.clone());
-    let written = shared.map(|shared| in_time(move || shared.publish(&copy)));
+    let written = shared.map(|shared| in_time(move || shared.publish(&copy, group)));
     if written.and_then(|written| call.attempt("write to summary_dir", written)).is_some() {
         return true;
     }
     let local = Store::of_node(&call.config);
     sys::dir::prune(&local.0, MOST_SUMMARIES);
-    call.attempt("write the summary", local.publish(summary)).is_some()
+    call.attempt("write the summary", local.publish(summary, group)).is_some()
 }
 
 fn in_time<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {

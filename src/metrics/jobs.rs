@@ -24,7 +24,7 @@ impl Share {
 }
 
 /// A launcher's name holds a pid, so all of a user's work outside the scheduler shares the empty id.
-fn labels(owner: &Workload) -> Labels {
+pub(super) fn labels(owner: &Workload) -> Labels {
     vec![("job_id", label_value(owner.job.as_deref().unwrap_or_default())), ("uid", owner.uid.to_string())]
 }
 
@@ -70,7 +70,7 @@ pub fn add(page: &mut Page, report: &Report, out_of_sight: &[&Process], max_jobs
 
     let unseen = shares.iter().filter(|(_, share)| share.out_of_sight > 0);
     let unseen = unseen.map(|(job, share)| (job.clone(), f64::from(share.out_of_sight)));
-    page.gauges("job_processes_out_of_sight", "The job's processes that can no longer be seen into", unseen);
+    page.gauges("job_processes_out_of_sight", "The job's processes whose queues can no longer be read", unseen);
 
     let states = shares.iter().flat_map(|(job, share)| {
         share.states.iter().map(move |(state, count)| (with(job, "state", state), f64::from(*count)))
@@ -80,7 +80,7 @@ pub fn add(page: &mut Page, report: &Report, out_of_sight: &[&Process], max_jobs
     // A 0 says that this node does not agree that the job hangs, so the leftovers of ended processes get none.
     let running = shares.iter().filter(|(_, share)| !share.states.is_empty());
     let quiet = running.map(|(job, share)| (job.clone(), f64::from(share.quiet)));
-    page.gauges("job_quiet", "1 if the job has only waited for long enough to warn of", quiet);
+    page.gauges("job_quiet", "1 if the job has made no progress on this node for long enough to warn of", quiet);
 
     let quiet_s = shares.iter().filter_map(|(job, share)| Some((job.clone(), share.quiet_s?)));
     page.gauges("job_quiet_seconds", "How long the job has had neither traffic nor work on this node", quiet_s);

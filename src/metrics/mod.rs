@@ -2,6 +2,7 @@
 
 pub mod cost;
 pub mod fabric;
+pub mod hangs;
 mod jobs;
 mod page;
 pub mod series;

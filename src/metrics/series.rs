@@ -6,6 +6,7 @@ use std::fmt::Display;
 use strum::IntoEnumIterator;
 
 use super::cost::Cost;
+use super::hangs::{self, Hangs};
 use super::jobs;
 use super::page::{Labels, Page, with};
 use model::report::port::PortFault;
@@ -31,14 +32,16 @@ pub fn render(
     report: &Report,
     out_of_sight: &[&Process],
     counts: &EventCounts,
+    hangs: &Hangs,
     cost: Option<Cost>,
     max_jobs: usize,
 ) -> String {
     let mut page = Page::new();
     node(&mut page, report);
     coverage(&mut page, report);
-    page.gauge("processes_out_of_sight", "Processes that can no longer be seen into", out_of_sight.len() as f64);
+    page.gauge("processes_out_of_sight", "Processes whose queues can no longer be read", out_of_sight.len() as f64);
     jobs::add(&mut page, report, out_of_sight, max_jobs);
+    hangs::add(&mut page, hangs, max_jobs);
     ports(&mut page, &report.ports);
     events(&mut page, counts);
     agent(&mut page, cost);
@@ -75,7 +78,7 @@ fn coverage(page: &mut Page, report: &Report) {
     let unexamined: u64 = all().map(|one| one.unexamined).sum();
     page.gauge("unexamined_qps", "QPs that were found and not yet read", unexamined as f64);
     let oldest = all().filter_map(|one| one.oldest_look_s).fold(0.0, f64::max);
-    page.gauge("oldest_look_seconds", "The age of the oldest look at any QP", oldest);
+    page.gauge("oldest_look_seconds", "The age of the oldest sample of any QP", oldest);
 }
 
 fn ports(page: &mut Page, ports: &[Port]) {
@@ -125,6 +128,10 @@ mod tests {
             report,
             &[&report.processes[3]],
             &counts,
+            &Hangs {
+                jobs: vec![hangs::HungJob { owner: report.jobs[2].owner.clone(), certain: true }],
+                lost_node_s: 600.0,
+            },
             Some(Cost { cpu_s: 1.5, memory_bytes: 1 << 23, readers: 2 }),
             max_jobs,
         );

@@ -1,4 +1,4 @@
-//! Which processes qpwatch can no longer see into.
+//! Which processes qpwatch can no longer read the queues of.
 
 use std::collections::BTreeSet;
 

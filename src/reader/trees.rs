@@ -89,7 +89,7 @@ impl Target {
         let reader = lock(&self.reader).take();
         let (result, queues) = match reader.map_or_else(|| self.open(), Ok) {
             Ok(_) if crowded => {
-                let why = format!("its user's trees are beyond the limit of {MOST_QUEUES} queues");
+                let why = format!("its user's processes are beyond the limit of {MOST_QUEUES} queues");
                 (ReadResult::Failed(Trouble::Refused(why)), 0)
             }
             Ok(mut reader) => match reader.read(request) {

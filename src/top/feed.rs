@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::daemon::client;
+use crate::client;
 
 const DEADLINE: Duration = Duration::from_secs(30);
 /// The pause after an answer is this many times as long as it took, so that large ones leave the daemon time to watch.

@@ -148,7 +148,7 @@ fn forbidden_perf_a_bad_config_a_wrong_path_and_a_dead_port_are_all_told_at_once
     let (code, checks) = doctor(&mut command);
     assert_fails(&checks["perf"], "forbidden", "perf_event_open");
     assert_fails(&checks["config"], "is not a port", "correct the file");
-    assert_fails(&checks["search"], "cannot list /no/such/dir", "<pid> trees");
+    assert_fails(&checks["search"], "cannot list /no/such/dir", "VFS directory");
     assert_eq!((code, &checks["ports"]["status"]), (1, &json!("warning")), "{checks}");
 }
 

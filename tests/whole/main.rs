@@ -27,6 +27,8 @@ mod shared_node;
 mod simulator;
 mod slurm;
 mod socket;
+mod stats;
 mod support;
 mod systemd;
 mod top;
+mod tutorial;

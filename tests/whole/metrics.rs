@@ -111,15 +111,16 @@ fn a_real_prometheus_raises_one_alert_for_a_job_stuck_on_two_nodes_and_answers_t
         let rules = fs::read_to_string(format!("{PACKAGING}/prometheus/qpwatch.rules.yml")).unwrap();
         for text in [&dashboard, &rules] {
             let words = text.split(|c: char| !c.is_ascii_lowercase() && c != '_' && c != ':');
-            // No rank is out of sight here, and a job's count of zero has no series.
-            for name in
-                words.filter(|word| word.starts_with("qpwatch_") && *word != "qpwatch_job_processes_out_of_sight")
-            {
+            // No rank is out of sight here and no job hangs, and a job's count of zero has no series.
+            let absent = ["qpwatch_job_processes_out_of_sight", "qpwatch_job_hung"];
+            for name in words.filter(|word| word.starts_with("qpwatch_") && !absent.contains(word)) {
                 wait_for(name, || query(name)?.pop());
             }
         }
-        let dashboard: Value =
-            serde_json::from_str(&dashboard.replace("$cluster", ".*").replace("$__rate_interval", "1m")).unwrap();
+        let choices =
+            [("$cluster", ".*"), ("$node", ".*"), ("$job_id", ".*"), ("$__rate_interval", "1m"), ("$__range", "1h")];
+        let dashboard = choices.iter().fold(dashboard, |text, (variable, choice)| text.replace(variable, choice));
+        let dashboard: Value = serde_json::from_str(&dashboard).unwrap();
         let panels = dashboard["panels"].as_array().unwrap();
         for target in panels.iter().flat_map(|panel| panel["targets"].as_array().unwrap()) {
             assert!(query(target["expr"].as_str().unwrap()).is_some(), "{target}");

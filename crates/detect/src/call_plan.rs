@@ -15,7 +15,7 @@ pub struct CallPlan {
 }
 
 impl CallPlan {
-    /// `shows_no_progress`: the job has only waited, for at least the time between two checks.
+    /// `shows_no_progress`: the job has made no progress, for at least the time between two checks.
     pub fn review(&mut self, ranks: &[&Process], shows_no_progress: bool, context: &Context) {
         let (now, rules) = (context.now(), context.rules());
         let candidates = || ranks.iter().filter(|rank| rank.has_calls());

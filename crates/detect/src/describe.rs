@@ -154,6 +154,7 @@ pub fn process(process: &Process, counts: &QueueCounts, now: Time, rules: &Rules
         spins: is_recent(process.spun()),
         sends: is_recent(process.traffic().last()) || process.moves_tcp(),
         traced: process.activity().is_some_and(|(_, reading)| reading.traced),
+        keep: facts.as_rank.keep,
         waits_for: awaited.into_iter().take(MOST_AWAITED_PEERS).collect(),
     }
 }

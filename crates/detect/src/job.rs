@@ -198,7 +198,7 @@ impl Job {
             None if self.basis.is_some() => {
                 self.quiet = Some(context.now());
                 let calls = library_calls(ranks);
-                let what = format!("has only waited for {}: no traffic, and no rank here works{calls}", Span(waited));
+                let what = format!("has made no progress on this node for {}{calls}", Span::secs(waited.as_secs()));
                 events::of_job(context, EventKind::Quiet, owner, waited, &what);
             }
             _ => {}

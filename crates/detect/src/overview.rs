@@ -199,9 +199,16 @@ impl<'a> Node<'a> {
 }
 
 fn quiet_finding(job: &report::Job) -> Finding {
-    let (name, waited) = (job.owner.name().unwrap_or_default(), Span::of(job.quiet_s.unwrap_or(0.0)));
-    let text = format!("job {name} has only waited for {waited}");
-    Finding::new(Status::Warning, false, text, "`qpwatch job ID` looks at all its nodes")
+    let (name, waited) = (job.owner.name().unwrap_or_default(), Span::of(job.quiet_s.unwrap_or(0.0).round()));
+    let text = format!("job {name} has made no progress on this node for {waited}");
+    // The name is its owner's text, so only a plain one goes into a command.
+    let id = Some(name.as_str()).filter(|name| is_plain_id(name)).unwrap_or("ID");
+    Finding::new(Status::Warning, false, text, &format!("`qpwatch job {id}` asks all its nodes"))
+}
+
+fn is_plain_id(name: &str) -> bool {
+    name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || "._+-".contains(c))
 }
 
 fn queue_findings(totals: &Totals) -> Vec<Finding> {

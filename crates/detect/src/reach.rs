@@ -43,7 +43,7 @@ fn cannot_answer(facts: &Facts) -> bool {
 impl Reach {
     /// With the reason, unless it is observed.
     pub fn visibility<'a>(&'a self, facts: &'a Facts) -> (Visibility, Option<&'a str>) {
-        let dead = (Visibility::Stale, Some("the process has exited and left its tree behind"));
+        let dead = (Visibility::Stale, Some("the process has exited and left its VFS directory behind"));
         let no_vfs = (Visibility::NoVfs, Some("it runs UCX and publishes no VFS"));
         let unresponsive = |reason| (Visibility::Unresponsive, Some(reason));
         let outlived = facts.alive && self.outlived_trouble;
@@ -60,7 +60,7 @@ impl Reach {
             }
             (_, Some(Trouble::Unmounted)) if outlived && !is_plain_files => (
                 Visibility::Denied,
-                Some("its tree is not where its mount is listed, or /proc hides it from its own user"),
+                Some("its UCX VFS is not where its mount is listed, or /proc hides it from its own user"),
             ),
             (Access::Stale, _) | (_, Some(Trouble::Disconnected)) => dead,
             (Access::OptedOut(why), _) => (Visibility::OptedOut, Some(why)),

@@ -7,10 +7,9 @@ use super::evidence::Evidence;
 use super::node_report::NodeReport;
 use super::select::Selection;
 use super::settings::Settings;
-use super::suspects::Suspect;
 use super::verdict::{MOST_STALLS, Task, Verdict};
 use super::{groups, judge};
-use model::report::{SCHEMA, Status};
+use model::report::{SCHEMA, Status, Suspect};
 
 pub fn judge(evidence: &Evidence, tasks: &[Selection], settings: &Settings) -> Verdict {
     let index = Index::new(&evidence.reports);
@@ -61,6 +60,8 @@ fn add_task(whole: &mut Verdict, task: Verdict) {
     }
     whole.status = whole.status.max(task.status);
     whole.complete &= task.complete;
+    whole.doubt = whole.doubt.take().or(task.doubt.clone());
+    whole.actions.extend(task.actions.iter().cloned());
     whole.certain = (whole.tasks.len() == 1 || whole.certain) && task.certain;
     whole.hung |= task.hung;
     whole.condition = whole.condition.min(task.condition);

@@ -113,6 +113,9 @@ pub fn judge(
     let wait_began = |rank: &Rank| Some(before(rank.part.seen(), rank.process.waited_s?));
     let since = lasting().map(|stall| stall.since).chain(quiet().map(Part::silent_since)).min();
     let quiet_s = quiet().map(|part| part.seen().duration_since(part.silent_since()).as_secs_f64().round());
+    let others = reports.iter().flat_map(|report| report.others.iter().map(|other| (report.host.as_str(), other)));
+    let others: Vec<_> = others.filter(|(_, other)| job.covers(&other.owner)).collect();
+    let doubt = whole.doubt(&others).or(gaps.then(|| "its reports are not all of one time".into())).filter(|_| hung);
     let workload = &job.workload;
     let job_alias = workload.job_alias.clone().filter(|_| workload.array().is_some());
     Verdict {
@@ -125,7 +128,8 @@ pub fn judge(
         status: end.as_ref().map_or(status, |end| end.status().max(status)),
         complete,
         hung,
-        certain: hung && !gaps && whole.is_certain(),
+        certain: hung && doubt.is_none(),
+        doubt,
         condition,
         waited_s: quiet_s
             .reduce(f64::min)
@@ -144,6 +148,7 @@ pub fn judge(
         stalls: listed.map(|(host, stall)| with_both_ends(host, stall, &addresses)).collect(),
         stalls_omitted: omitted.saturating_add(stalls.len().saturating_sub(MOST_STALLS) as u64),
         watched: shares.reduce(f64::min),
+        actions: histories().flat_map(|(_, history)| history.actions.clone()).collect(),
         notes,
         tasks: Vec::new(),
         end,

@@ -29,7 +29,8 @@ pub fn merge(mut evidence: Evidence, settings: &Settings) -> anyhow::Result<Verd
     };
     if !evidence.gaps.is_empty() {
         verdict.status = verdict.status.max(Status::Unknown);
-        verdict.complete = false;
+        (verdict.complete, verdict.certain) = (false, false);
+        verdict.doubt = verdict.doubt.or(verdict.hung.then(|| "not all of it could be seen".into()));
         verdict.notes.splice(..0, evidence.gaps);
     }
     Ok(verdict)

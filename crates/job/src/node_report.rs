@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 use super::summary::{self, History};
 use model::report::port::PortFault;
 use model::report::{
-    Activity, Basis, CallKind, Cause, Coverage, EventKind, Finding, Job, JobState, Port, Process, Qp, QpState, Report,
-    SCHEMA, Status, Transport, Visibility, Workload,
+    Activity, Basis, CallKind, Cause, Coverage, EventKind, Finding, Job, JobState, OtherProcess, Port, Process, Qp,
+    QpState, Report, SCHEMA, Status, Transport, Visibility, Workload,
 };
 
 #[derive(Debug, Deserialize)]
@@ -31,6 +31,11 @@ pub struct NodeReport {
     #[serde(default)]
     pub ports: Vec<Port>,
     pub summary: Option<History>,
+    /// These two are only in a node's answer to `qpwatch job`.
+    #[serde(default)]
+    pub others: Vec<OtherProcess>,
+    /// By this node's daemon: the node that runs an action for the job, or has raised its `hung`.
+    pub turn_holder: Option<String>,
     /// Part of it was not understood, and that part could bear on the verdict.
     #[serde(skip)]
     pub is_partial: bool,
@@ -52,6 +57,8 @@ impl From<Report> for NodeReport {
             qps,
             ports,
             summary: None,
+            others: Vec::new(),
+            turn_holder: None,
             is_partial: false,
         }
     }

@@ -8,7 +8,7 @@ use super::settings::Settings;
 use super::verdict::Verdict;
 use super::{merge, print, stacks};
 use model::report::text::plain;
-use model::report::{Basis, Finding, Job, Report, Status};
+use model::report::{Finding, Job, Report, Status};
 use model::units::Span;
 
 fn verdict(report: &Report, job: &Job) -> anyhow::Result<Verdict> {
@@ -59,14 +59,12 @@ pub fn explanation(report: &Report) -> anyhow::Result<String> {
     let rule = job.limit_s.map_or("it is a service, and may wait for ever".into(), |limit| {
         format!("it is hung after {} with no traffic, no call that returns, and no work", Span::of(limit))
     });
-    let certainty = match job.basis {
-        _ if verdict.certain => "certain: every rank is inside a communication call that has not returned, or is gone",
-        _ if !verdict.hung => "this is one node's view",
-        Some(Basis::Calls) => {
-            "not certain: a rank is stopped or traced, or waits for a GPU or something outside the job"
+    let certainty = match &verdict.doubt {
+        Some(doubt) => format!("not certain: {doubt}"),
+        None if verdict.hung => {
+            "certain: every rank is inside a communication call that has not returned, or is gone".into()
         }
-        Some(Basis::CallsOnly) => "not certain: its traffic cannot be seen, so this may be one very long transfer",
-        _ => "not certain: its silence is the only evidence",
+        None => "this is one node's view".into(),
     };
     let mut out = String::new();
     let mut line = |label: &str, text: &str| _ = writeln!(out, "{label:<11}{}", plain(text));
@@ -75,7 +73,7 @@ pub fn explanation(report: &Report) -> anyhow::Result<String> {
     line("Progress", &ago(job.progress_s));
     line("RDMA", &ago(job.silent_s));
     line("Calls", &calls);
-    line("Certainty", certainty);
+    line("Certainty", &certainty);
     if let Some(suspect) = verdict.suspects.first() {
         let who = suspect.rank.map_or(suspect.host.clone(), |rank| format!("rank {rank}"));
         line("Points at", &format!("{who} {}", suspect.reason));

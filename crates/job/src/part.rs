@@ -18,7 +18,7 @@ pub struct Part<'a> {
     pub job: Option<&'a Job>,
     pub ranks: Vec<&'a Process>,
     pub stalls: Vec<Stall>,
-    /// The job has only waited here, for the time that counts.
+    /// The job has made no progress here, for the time that counts.
     pub quiet: bool,
     /// What else it warns of, where that can only be this job's.
     pub warning: Option<&'a str>,

@@ -4,10 +4,11 @@ use std::fmt::Write;
 
 use super::end::{End, EndKind};
 use super::rule::Condition;
+use super::summary::ActionTaken;
 use super::verdict::{HostStall, Task, Verdict};
 use super::{groups, print_end, stacks, unreachable};
 use model::report::text::{self, count, or_dash};
-use model::report::{JobState, Status};
+use model::report::{Activity, JobState, Status};
 use model::units::Span;
 
 /// Rows in each list.
@@ -32,7 +33,7 @@ pub fn finding(verdict: &Verdict) -> String {
         _ if verdict.hung => hung,
         _ if verdict.stuck > 0 => format!("{} {stuck}", tense("has", "had")),
         _ if verdict.condition == Condition::WaitsForStorage => format!("{waited} on storage that moves no data"),
-        _ if verdict.condition == Condition::WaitsForRank => format!("{waited} on a rank that still works or sleeps"),
+        _ if verdict.condition == Condition::WaitsForRank => format!("{waited} on {}", awaited_rank(verdict)),
         JobState::Communicating if verdict.condition == Condition::Livelock => {
             format!(
                 "{} traffic, but no call has returned{lasted}: a livelock, or one long transfer",
@@ -42,7 +43,7 @@ pub fn finding(verdict: &Verdict) -> String {
         _ if verdict.condition == Condition::Livelock => {
             format!("{} no traffic, while every rank polls and spins: a livelock", tense("has", "had"))
         }
-        _ if verdict.since.is_some() => format!("{} held up, but is not shown to hang", tense("is", "was")),
+        _ if verdict.since.is_some() => format!("{} in part, and may be hung", tense("has stalled", "had stalled")),
         _ if verdict.status >= Status::Warning => format!("{} a port with a fault, named below", tense("has", "had")),
         _ if let Some(reason) = &verdict.reason => reason.clone(),
         _ if verdict.nodes == 0 => "could not be examined".into(),
@@ -55,6 +56,18 @@ pub fn finding(verdict: &Verdict) -> String {
     let since = verdict.since.map_or(String::new(), |since| format!(" (since {since:.0})"));
     let then = end.map_or(String::new(), |end| format!(", and {end}"));
     format!("{name} {finding}{since}{then}")
+}
+
+/// "rank 3, which is still computing".
+fn awaited_rank(verdict: &Verdict) -> String {
+    let named = verdict.suspects.first().and_then(|it| Some((it.rank?, verdict.groups.get(it.group?)?.activity)));
+    let is = if verdict.ended { "was" } else { "is" };
+    match named {
+        Some((rank, Activity::Computing)) => format!("rank {rank}, which {is} still computing"),
+        Some((rank, Activity::Io)) => format!("rank {rank}, which {is} still doing file I/O"),
+        Some((rank, _)) => format!("rank {rank}, which {is} working or asleep"),
+        None => format!("a rank that {is} working or asleep"),
+    }
 }
 
 fn headline(verdict: &Verdict) -> String {
@@ -149,9 +162,14 @@ pub fn verdict(verdict: &Verdict, with_tree: bool) -> String {
     more(&mut out, paths.len().saturating_sub(ROWS) as u64);
     let header = ["HOST", "RANK", "QP", "DEVICE", "STALL", "SINCE", "FOR", "CAUSE", "END"];
     list(&mut out, &header, verdict.stalls.iter().map(stall_row), verdict.stalls_omitted);
-    if !verdict.notes.is_empty() {
+    let doubt =
+        verdict.doubt.iter().filter(|_| !verdict.ended).map(|doubt| format!("The hang is not certain: {doubt}."));
+    let action = |it: &ActionTaken| format!("{:.0} action {} on {}: {}", it.at, it.name, it.event, it.outcome);
+    let remarks: Vec<_> = doubt.chain(verdict.actions.iter().take(ROWS).map(action)).collect();
+    if !verdict.notes.is_empty() || !remarks.is_empty() {
         out.push('\n');
     }
+    remarks.iter().for_each(|remark| _ = writeln!(out, "{}", text::plain(remark)));
     for note in verdict.notes.iter().take(3) {
         let _ = writeln!(out, "{}", text::plain(note));
     }

@@ -7,7 +7,7 @@ use super::missing::Missing;
 use super::part::Part;
 use super::ranks::{Rank, Stance};
 use super::settings::Settings;
-use model::report::{Activity, Basis, JobState, Status};
+use model::report::{Activity, Basis, JobState, OtherProcess, Status};
 
 /// What is the matter with a job as a whole, apart from its QPs and ports. Worst first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
@@ -121,12 +121,40 @@ impl WholeJob<'_> {
             && self.ranks.iter().all(|rank| rank.process.spins || only_waits(rank))
     }
 
-    /// For a hung job: whether all of it was seen, and nothing outside it could set it moving.
-    pub fn is_certain(&self) -> bool {
-        let is_seen_whole = self.missing.size.is_some() && self.missing.unseen == 0 && !self.has_silent_node;
-        let rests_on_calls = |part: &&Part| !part.blind && part.job.is_some_and(|job| job.basis == Some(Basis::Calls));
-        is_seen_whole
-            && self.parts.iter().all(rests_on_calls)
-            && self.ranks.iter().all(|rank| rank.waits_in_communication() && !rank.process.traced)
+    /// For a hung job: what of it was not seen, or what could set it moving. `None` if the hang is certain.
+    pub fn doubt(&self, others: &[(&str, &OtherProcess)]) -> Option<String> {
+        let rank_that = |test: &dyn Fn(&Rank) -> bool, what: &str| {
+            let Rank { part, process, .. } = self.ranks.iter().find(|rank| test(rank))?;
+            let who = process.rank.map_or(format!("process {}", process.pid), |rank| format!("rank {rank}"));
+            Some(format!("{who} on {} {what}", part.host()))
+        };
+        let node_that = |test: &dyn Fn(&Part) -> bool, what: &str| {
+            self.parts.iter().find(|part| test(part)).map(|part| format!("on {}, {what}", part.host()))
+        };
+        let basis = |part: &Part| part.job.and_then(|job| job.basis);
+        let of_other = |(host, other): &(&str, &OtherProcess)| {
+            let what = if other.works { "still works" } else { "has QPWATCH_KEEP=1" };
+            format!("{} (pid {}) on {host} {what}", other.command, other.pid)
+        };
+        let doubts = [
+            rank_that(&|rank| rank.process.keep, "has QPWATCH_KEEP=1"),
+            others.first().map(of_other),
+            rank_that(&|rank| rank.process.traced, "is under a debugger or a tracer"),
+            rank_that(&|rank| rank.stance == Stance::Stopped, "is stopped"),
+            self.has_silent_node.then(|| "a node did not answer".into()),
+            node_that(&|part| part.blind, "part of the job cannot be seen"),
+            node_that(
+                &|part| basis(part) == Some(Basis::CallsOnly),
+                "its traffic cannot be seen, so this may be one very long transfer",
+            ),
+            rank_that(
+                &|rank| matches!(rank.stance, Stance::Waits(kind) if !kind.communicates()),
+                "waits for a GPU, or for something outside the job",
+            ),
+            node_that(&|part| basis(part) != Some(Basis::Calls), "its silence is the only evidence"),
+            rank_that(&|rank| !rank.waits_in_communication(), "is not shown to wait for other ranks"),
+            (self.missing.size.is_none() || self.missing.unseen > 0).then(|| "not all of its ranks were seen".into()),
+        ];
+        doubts.into_iter().flatten().next()
     }
 }

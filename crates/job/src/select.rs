@@ -59,7 +59,7 @@ pub fn select(evidence: &Evidence) -> anyhow::Result<Vec<Selection>> {
         let name = |job: &Workload| format!("{} of uid {}", job.name().unwrap_or("no job".into()), job.uid);
         let names = claimed.iter().take(10).map(name).collect::<Vec<_>>().join(", ");
         let remedy = if evidence.id.is_some() { "choose the owner with --user" } else { "name one" };
-        bail!("the reports speak of {} jobs ({names}): {remedy}", claimed.len());
+        bail!("there are {} jobs ({names}): {remedy}", claimed.len());
     }
     let unscheduled = claimed.into_iter().filter(|job| job.job.as_deref().is_none_or(|id| !scheduled.contains(id)));
     selected.extend(unscheduled.map(|workload| Selection { workload, ..Selection::default() }));
@@ -84,7 +84,7 @@ fn claimed(evidence: &Evidence) -> Vec<Workload> {
         fitting.extend(here);
     }
     // With no scheduler, one job has another launcher on each node.
-    let launchers_tell_jobs_apart = launchers_share_a_node || fitting.len() == 1;
+    let launchers_tell_jobs_apart = launchers_share_a_node || fitting.len() == 1 || evidence.reports.len() == 1;
     let mut jobs = BTreeMap::new();
     // In this order a job's alias comes after its lack of one, and is kept.
     for job in fitting {

@@ -3,9 +3,6 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashSet};
 
-use schemars::JsonSchema;
-use serde::Serialize;
-
 use super::end::{End, EndKind};
 use super::evidence::NoAnswer;
 use super::groups::{self, Group};
@@ -15,24 +12,7 @@ use super::ranks::{Rank, Stance};
 use super::rule::Condition;
 use super::unreachable::Unreachable;
 use model::report::port::PortFault;
-use model::report::{Activity, Cause, Port, Status, Visibility};
-use model::units::Pid;
-
-#[derive(Debug, Serialize, JsonSchema)]
-pub struct Suspect {
-    /// `unknown` for a rank that has gone, if nothing says where it ran.
-    pub host: String,
-    /// Null, like `pid`, where the node itself is the suspect.
-    pub rank: Option<u32>,
-    pub pid: Option<Pid>,
-    pub reason: String,
-    /// In the verdict on an array: whose suspect it is.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub task: Option<String>,
-    /// The place of the rank's group among the job's.
-    #[serde(skip)]
-    pub group: Option<usize>,
-}
+use model::report::{Activity, Cause, Port, Status, Suspect, Visibility};
 
 /// Likeliest first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -152,7 +132,7 @@ impl JobContext<'_> {
 }
 
 fn of_node(host: &str, reason: String) -> Suspect {
-    Suspect { host: host.into(), rank: None, pid: None, reason, task: None, group: None }
+    Suspect { host: host.into(), rank: None, pid: None, reason, port: None, task: None, group: None }
 }
 
 /// `silent` has each host that gave no report, with the reason.
@@ -168,8 +148,8 @@ pub fn find<'a>(
     let blamed = silent.iter().filter(|(_, no_answer)| no_answer.blames_node);
     found.extend(blamed.map(|(host, no_answer)| (Weight::Silent, of_node(host, no_answer.reason.clone()))));
     for part in parts {
-        if let Some((weight, reason)) = link_fault(part) {
-            found.push((weight, of_node(part.host(), reason)));
+        if let Some((weight, reason, port)) = link_fault(part) {
+            found.push((weight, Suspect { port, ..of_node(part.host(), reason) }));
         } else if part.is_empty() && !part.blind && context.held_up {
             found.push((Weight::Absent, of_node(part.host(), "has no process of the job".into())));
         }
@@ -187,7 +167,7 @@ pub fn find<'a>(
         cut_off = node.stands_out.then_some(node.host);
         found.push((
             if node.stands_out { Weight::Unreachable } else { Weight::EndOfPath },
-            of_node(node.host, node.reason.clone()),
+            Suspect { port: node.port.clone(), ..of_node(node.host, node.reason.clone()) },
         ));
     }
     let waited_for = add_last_in_line(&mut found, last_in_line);
@@ -260,11 +240,12 @@ pub fn port_fault(port: &Port, fault: PortFault) -> String {
     format!("port {}:{} {words}", port.device, port.port)
 }
 
-/// The worst fault of the node's own links.
-fn link_fault(part: &Part) -> Option<(Weight, String)> {
+/// The worst fault of the node's own links, with the port where that is known.
+fn link_fault(part: &Part) -> Option<(Weight, String, Option<String>)> {
     let of_ports = part.ports().filter_map(|port| {
         let fault = *port.faults.iter().min().filter(|fault| **fault != PortFault::Slow)?;
-        Some((if fault == PortFault::Down { Weight::PortDown } else { Weight::PortErrors }, port_fault(port, fault)))
+        let weight = if fault == PortFault::Down { Weight::PortDown } else { Weight::PortErrors };
+        Some((weight, port_fault(port, fault), Some(format!("{}:{}", port.device, port.port))))
     });
     let of_stalls = part.stalls.iter().filter(|stall| !stall.recovered()).filter_map(|stall| {
         let (weight, words) = match stall.cause? {
@@ -272,7 +253,7 @@ fn link_fault(part: &Part) -> Option<(Weight, String)> {
             Cause::LinkErrors => (Weight::PortErrors, "has physical errors"),
             _ => return None,
         };
-        Some((weight, format!("the link of {} {words}", stall.device.as_deref().unwrap_or("a stalled QP"))))
+        Some((weight, format!("the link of {} {words}", stall.device.as_deref().unwrap_or("a stalled QP")), None))
     });
-    of_ports.chain(of_stalls).min_by_key(|(weight, _)| *weight)
+    of_ports.chain(of_stalls).min_by_key(|(weight, ..)| *weight)
 }

@@ -19,6 +19,7 @@ const CLEARLY_MORE_RETRIES: f64 = 1.5;
 pub struct Unreachable<'a> {
     pub host: &'a str,
     pub reason: String,
+    pub port: Option<String>,
     /// No other node accounts for the stalls as well.
     pub stands_out: bool,
 }
@@ -43,11 +44,12 @@ impl Candidate {
         self.pointed_at_by > other.pointed_at_by.max(1) || self.pointed_at_by == other.pointed_at_by && retries_more
     }
 
+    fn only_port(&self) -> Option<String> {
+        self.ports.first().filter(|_| self.ports.len() == 1)?.clone()
+    }
+
     fn reason(&self, stands_out: bool) -> String {
-        let port = match self.ports.iter().collect::<Vec<_>>()[..] {
-            [Some(port)] => format!("port {port} "),
-            _ => String::new(),
-        };
+        let port = self.only_port().map_or(String::new(), |port| format!("port {port} "));
         match self.pointed_at_by {
             _ if !stands_out => format!("{port}may be one end of the path that loses packets"),
             0 => format!("cannot reach {}", count(self.own_peers as u64, "other node")),
@@ -104,5 +106,7 @@ pub fn find<'a>(parts: &'a [Part<'a>], addresses: &Addresses<'a>) -> Vec<Unreach
         0..=MOST_NAMED => {}
         _ => best.clear(),
     }
-    best.into_iter().map(|(host, it)| Unreachable { host, reason: it.reason(stands_out), stands_out }).collect()
+    best.into_iter()
+        .map(|(host, it)| Unreachable { host, reason: it.reason(stands_out), port: it.only_port(), stands_out })
+        .collect()
 }

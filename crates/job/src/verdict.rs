@@ -7,9 +7,8 @@ use serde::Serialize;
 use super::end::End;
 use super::groups::Group;
 use super::rule::Condition;
-use super::summary::Stall;
-use super::suspects::Suspect;
-use model::report::{JobState, Status};
+use super::summary::{ActionTaken, Stall};
+use model::report::{JobState, Status, Suspect};
 
 /// How many stalls a verdict lists. The rest are counted.
 pub const MOST_STALLS: usize = 1000;
@@ -34,6 +33,8 @@ pub struct Verdict {
     pub hung: bool,
     /// It is hung, all of it was seen, and nothing outside the job could set it moving.
     pub certain: bool,
+    /// For a hung job: why that is not certain.
+    pub doubt: Option<String>,
     pub condition: Condition,
     /// For how many seconds the wait has lasted that `condition` speaks of.
     pub waited_s: Option<f64>,
@@ -66,10 +67,18 @@ pub struct Verdict {
     pub stalls_omitted: u64,
     /// The smallest share of the job's time for which a node watched it, from 0 to 1. Only summaries tell.
     pub watched: Option<f64>,
+    /// The site's actions on it, by its summaries.
+    pub actions: Vec<ActionTaken>,
     /// What could not be seen, and which port counters grew.
     pub notes: Vec<String>,
     /// For an array: its tasks that have started, worst first.
     pub tasks: Vec<Task>,
+}
+
+impl Verdict {
+    pub fn shows_a_moving_rank(&self) -> bool {
+        matches!(self.state, JobState::Communicating | JobState::Working)
+    }
 }
 
 #[derive(Debug, Serialize, JsonSchema)]

@@ -181,6 +181,8 @@ pub struct RankFacts {
     /// It has a library whose calls are worth watching, and the site allows that.
     pub has_calls: bool,
     pub has_gpu_runtime: bool,
+    /// It has `QPWATCH_KEEP=1`.
+    pub keep: bool,
 }
 
 /// What was learned of the call that a rank is inside.

@@ -39,3 +39,8 @@ pub fn prune(dir: &Path, keep: usize) {
         let _ = fs::remove_file(path).or_else(|_| fs::remove_dir_all(path));
     }
 }
+
+/// The time since it was modified. `None` if that lies in the future.
+pub fn age(metadata: &fs::Metadata) -> Option<std::time::Duration> {
+    metadata.modified().ok()?.elapsed().ok()
+}

@@ -54,3 +54,16 @@ pub fn live_thread(pid: Pid) -> Pid {
     let threads = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     threads.take(MOST_TRIED).find(is_alive).map_or(pid, Pid)
 }
+
+/// Splits the items among up to `most_threads` threads, and gives what `work` makes of each share, in order.
+pub fn in_shares<I: Sync, T: Send>(items: &[I], most_threads: usize, work: impl Fn(&[I]) -> T + Sync) -> Vec<T> {
+    let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(most_threads));
+    std::thread::scope(|scope| {
+        let shares = items.chunks(items.len().div_ceil(threads).max(1));
+        let workers: Vec<_> = shares.map(|share| scope.spawn(|| work(share))).collect();
+        workers
+            .into_iter()
+            .map(|worker| worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .collect()
+    })
+}

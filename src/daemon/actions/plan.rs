@@ -36,12 +36,12 @@ pub struct Plan {
 }
 
 /// What an event is about: the same for the event that begins a condition and the one that ends it.
-fn subject(event: &Event) -> Option<String> {
+pub fn subject(event: &Event) -> Option<String> {
     use EventKind::*;
     match event.event {
         Stuck | Unconfirmed | Unpolled | Recovered | Gone | Lost => Some(format!("qp {:?}", event.id)),
         Unresponsive | Responsive => Some(format!("process {:?}", event.pid)),
-        Quiet | Resumed => Some(format!("job {:?} {:?}", event.uid(), event.owner.clone()?.name())),
+        Quiet | Hung | Resumed => Some(format!("job {:?} {:?}", event.uid(), event.owner.clone()?.name())),
         PortDown | PortUp => Some(format!("port {:?} {:?}", event.device, event.port)),
         _ => None,
     }
@@ -79,7 +79,8 @@ impl Plan {
         }
         for action in actions.iter().filter(|action| action.on.contains(&event.event)) {
             let lane = self.lanes.entry((action.identity(), event.uid())).or_default();
-            match action.after.zip(subject(event)) {
+            // For `hung`, the wait depends on what later inquiries find, and is the runner's.
+            match action.after.zip(subject(event)).filter(|_| event.event != Hung) {
                 Some((after, subject)) if lane.waiting.len() < MOST_WAITING => {
                     let lasted = Span::of(event.stalled_s.or(event.quiet_s).unwrap_or(0.0));
                     lane.waiting.entry(subject).or_insert((now + after.0.saturating_sub(lasted.0), event.clone()));
@@ -88,6 +89,12 @@ impl Plan {
                 _ => {}
             }
         }
+    }
+
+    /// The job has recovered, so its next event is of a new episode.
+    pub fn forget_runs_for(&mut self, action: &Action, event: &Event) {
+        let Some(lane) = self.lanes.get_mut(&(action.identity(), event.uid())) else { return };
+        lane.runs.iter_mut().filter(|(_, job)| *job == event.job_name()).for_each(|(_, job)| *job = None);
     }
 
     pub fn next_due(&self) -> Option<Time> {

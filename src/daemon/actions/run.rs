@@ -2,135 +2,169 @@
 //!
 //! All of that can wait on a sick file system, even starting a program, so none of it runs on the daemon's thread.
 
-use std::fs::File;
-use std::io::ErrorKind;
 use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
+use jiff::Timestamp;
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
-use crate::batch_system::{Scheduler, owner_uid};
+use super::hung;
+use super::turn::Turn;
+use crate::batch_system::{Scheduler, owners_record};
 use crate::config::{Action, Config};
 use crate::daemon::hub::Hub;
-use crate::summary_store::Store;
+use crate::daemon::inquiries::{Inquiries, with_finding};
+use crate::daemon::summaries::Summaries;
 use job::hostlist::short_name;
 use job::record::{Record, Stage};
+use job::summary::ActionTaken;
 use model::report::{Event, EventKind, Workload, text};
-use sys::dir::{make_dir, prune};
-use sys::tools::Tools;
-use sys::words::JobId;
 use sys::{block_on, command};
 
-const SCHEDULERS_TIME: Duration = Duration::from_secs(20);
+const AT_ONCE: usize = 4;
 const LONGEST_QUEUEING: Duration = Duration::from_secs(3600);
+/// A hang that was confirmed longer ago than this, as other actions ran first, is confirmed again.
+const FRESH: Duration = Duration::from_secs(10);
+const LONGEST_REPORT: usize = 16_000;
 
 pub struct Runner {
     hub: Rc<Hub>,
+    inquiries: Rc<Inquiries>,
+    summaries: Rc<Summaries>,
     slots: Semaphore,
 }
 
+/// One run of an action.
+struct Run {
+    action: Action,
+    event: Event,
+    /// For `hung`: the verdict as `qpwatch job` prints it.
+    report: Option<String>,
+}
+
 impl Runner {
-    pub fn new(hub: Rc<Hub>) -> Rc<Self> {
-        Rc::new(Self { hub, slots: Semaphore::new(4) })
+    pub fn new(hub: Rc<Hub>, inquiries: Rc<Inquiries>, summaries: Rc<Summaries>) -> Rc<Self> {
+        Rc::new(Self { hub, inquiries, summaries, slots: Semaphore::new(AT_ONCE) })
     }
 
-    pub async fn run(self: Rc<Self>, action: Action, event: Event) {
+    /// `recovery` completes when the job's trouble has ended, with whether the job went on.
+    pub async fn run(self: Rc<Self>, action: Action, event: Event, recovery: impl Future<Output = bool>) {
         let job = event.job_name().map_or(String::new(), |job| format!(" of job {job}"));
         let occasion = format!("action {} on {}{job}", action.name(), event.event);
-        let outcome = async {
-            let _slot = timeout(LONGEST_QUEUEING, self.slots.acquire()).await.context("earlier actions hang")?;
-            let config = Config::clone(&self.hub.config.borrow());
-            spawn_blocking(move || attempt(&config, &action, event)).await?
+        let mut turn = None;
+        let outcome = self.attempt(Run { action, event, report: None }, &mut turn).await;
+        self.hub.journal.say(format!("{occasion}: {}", outcome.unwrap_or_else(|error| format!("failed: {error:#}"))));
+        if let Some(turn) = turn
+            && recovery.await
+        {
+            spawn_blocking(move || turn.release());
+        }
+    }
+
+    /// Gives the outcome in words.
+    async fn attempt(&self, mut run: Run, turn: &mut Option<Turn>) -> anyhow::Result<String> {
+        let _slot = loop {
+            if run.event.event == EventKind::Hung {
+                let Some(finding) = hung::confirm(&self.inquiries, &self.hub.clock, &run.action, &run.event).await
+                else {
+                    return Ok("not run: the hang or the job ended first".into());
+                };
+                (run.event, run.report) = (with_finding(run.event, &finding), Some(finding.report));
+            }
+            let queued = self.hub.clock.now();
+            let slot = timeout(LONGEST_QUEUEING, self.slots.acquire()).await.context("earlier actions hang")?;
+            if run.report.is_none() || self.hub.clock.now() - queued < FRESH {
+                break slot;
+            }
         };
-        let outcome = outcome.await.unwrap_or_else(|error| format!("failed: {error:#}"));
-        self.hub.journal.say(format!("{occasion}: {outcome}"));
+        let config = Config::clone(&self.hub.config.borrow());
+        // It may have waited for hours, so the configuration of now decides.
+        let is_same = |now: &&Action| now.identity() == run.action.identity();
+        let is_allowed = |now: &&Action| now.when_uncertain || run.event.certain != Some(false);
+        let Some(action) = config.action.iter().filter(is_same).find(is_allowed) else {
+            return Ok("not run: it was changed or removed meanwhile".into());
+        };
+        run.action = action.clone();
+
+        let (settings, event) = (config.clone(), run.event.clone());
+        let (record, done) = match spawn_blocking(move || confirm_job(&settings, &event)).await? {
+            Ok(record) => (record, "done".into()),
+            Err(doubt) if run.action.once_per_job => return Ok(format!("not run: {doubt:#}")),
+            Err(doubt) => {
+                // The fault is real, whoever's job it claims to be in.
+                run.event.owner = run.event.uid().map(|uid| Workload { uid, ..Workload::default() });
+                (None, format!("done, without naming the job: {doubt:#}"))
+            }
+        };
+        if run.action.once_per_job {
+            let owner = run.event.owner.clone().context("the event has no job")?;
+            let (config, asker, action, record) =
+                (config.clone(), self.inquiries.asker(), run.action.clone(), record.clone());
+            *turn = spawn_blocking(move || Turn::take(&config, asker, &action, &owner, record.as_ref())).await??;
+            if !turn.as_ref().is_some_and(|turn| turn.is_ours) {
+                return Ok("not run: it runs once for the job, and did so before or does so on another node".into());
+            }
+        }
+
+        let note = self.note_in_summary(&run);
+        if run.action.dry_run {
+            note("dry run");
+            return Ok(format!("dry run: would run {}", run.action.command.words().join(" ")));
+        }
+        note("started");
+        let outcome = spawn_blocking(move || run.start(&config, record)).await?;
+        note(if outcome.is_ok() { "done" } else { "failed" });
+        outcome.map(|()| done)
+    }
+
+    /// The job's owner can read its summary, so it gets one word and none of the command's output.
+    fn note_in_summary(&self, run: &Run) -> impl Fn(&str) + use<> {
+        let (summaries, owner) = (self.summaries.clone(), run.event.owner.clone().unwrap_or_default());
+        let (at, name, event) = (Timestamp::now(), run.action.name().to_owned(), run.event.event);
+        move |outcome| {
+            let taken = ActionTaken { at, name: name.clone(), event, outcome: outcome.into() };
+            summaries.change(&owner, |summary| summary.note_action(taken));
+        }
     }
 }
 
-/// Gives the outcome in words.
-fn attempt(config: &Config, action: &Action, mut event: Event) -> anyhow::Result<String> {
-    let tools = config.tools();
-    let (record, outcome) = match confirm(config, &tools, &event) {
-        Ok(record) => (record, "done".into()),
-        Err(doubt) if action.once_per_job => return Ok(format!("not run: {doubt:#}")),
-        Err(doubt) => {
-            // The fault is real, whoever's job it claims to be in.
-            event.owner = event.uid().map(|uid| Workload { uid, ..Workload::default() });
-            (None, format!("done, without naming the job: {doubt:#}"))
-        }
-    };
-    if action.once_per_job && !take_turn(config, action, &event, record.as_ref())? {
-        return Ok("not run: it runs once for the job, and did so before or does so on another node".into());
+impl Run {
+    fn start(self, config: &Config, record: Option<Record>) -> anyhow::Result<()> {
+        let Self { action, event, report } = self;
+        let words = action.command.words();
+        let mut command = config.tools().command(&words[0]);
+        command.args(&words[1..]).env_remove("NOTIFY_SOCKET").env_remove("QPWATCH_JOB");
+        command.env("QPWATCH_EVENT", event.event.to_string()).env("QPWATCH_HOST", &event.host);
+        command.env("QPWATCH_MESSAGE", &*text::plain(&event.message));
+        command.envs(event.uid().map(|uid| ("QPWATCH_UID", uid.to_string())));
+        command.envs(record.map(|record| ("QPWATCH_JOB", record.id)));
+        command.envs(event.certain.map(|certain| ("QPWATCH_CERTAIN", certain.to_string())));
+        command.envs(report.map(|report| ("QPWATCH_REPORT", format!("{:.LONGEST_REPORT$}", report.trim_end()))));
+        let input = serde_json::to_string(&event)? + "\n";
+        let output = block_on(command::run(&mut command, input.as_bytes(), action.timeout.0, 4096))?;
+        let Some(status) = output.status else { bail!("it was killed after {}", action.timeout) };
+        ensure!(status.success(), "{status}: {:.300}", String::from_utf8_lossy(&output.stderr).trim());
+        Ok(())
     }
-
-    let words = action.command.words();
-    let mut command = tools.command(&words[0]);
-    command.args(&words[1..]).env_remove("NOTIFY_SOCKET").env_remove("QPWATCH_JOB");
-    command.env("QPWATCH_EVENT", event.event.to_string()).env("QPWATCH_HOST", &event.host);
-    command.env("QPWATCH_MESSAGE", &*text::plain(&event.message));
-    command.envs(event.uid().map(|uid| ("QPWATCH_UID", uid.to_string())));
-    command.envs(record.map(|record| ("QPWATCH_JOB", record.id)));
-    let input = serde_json::to_string(&event)? + "\n";
-    let output = block_on(command::run(&mut command, input.as_bytes(), action.timeout.0, 4096))?;
-    let Some(status) = output.status else { bail!("it was killed after {}", action.timeout) };
-    ensure!(status.success(), "{status}: {:.300}", String::from_utf8_lossy(&output.stderr).trim());
-    Ok(outcome)
 }
 
 /// The scheduler's record of the event's job, if it bears the event out. `None` where there is no job or no scheduler.
-fn confirm(config: &Config, tools: &Tools, event: &Event) -> anyhow::Result<Option<Record>> {
+fn confirm_job(config: &Config, event: &Event) -> anyhow::Result<Option<Record>> {
     let scheduler = config.scheduler();
-    let Some(Workload { job: Some(job), uid, .. }) = event.owner.clone().filter(|_| scheduler != Scheduler::None)
-    else {
+    let Some(owner) = event.owner.as_ref().filter(|owner| owner.job.is_some() && scheduler != Scheduler::None) else {
         return Ok(None);
     };
-    let id: JobId = job.parse().map_err(anyhow::Error::msg)?;
-    // An array's id is also the raw id of one of its tasks, and brings the others' records too.
-    let is_meant = |record: &Record| {
-        record.workload(uid).is_exactly(&job) || record.allocations.iter().any(|allocation| allocation.id == job)
-    };
-    let records = block_on(scheduler.look_up(tools, &id, SCHEDULERS_TIME))?;
-    let record = records.into_iter().find(is_meant).context("the scheduler knows no such job")?;
-    let owner = owner_uid(&record)?;
-    ensure!(owner == uid, "uid {uid} claims a job that belongs to uid {owner}");
+    let record = owners_record(scheduler, &config.tools(), owner)?.context("the scheduler knows no such job")?;
     ensure!(record.stage != Stage::Pending, "the job is not running");
-    // A rank that an earlier run has left behind must not bring a requeue on the run that has replaced it.
+    // A rank that an earlier run has left behind must not bring an action on the run that has replaced it.
     use EventKind::*;
-    if matches!(event.event, Stuck | Unconfirmed | Unpolled | QpError | Unresponsive | Quiet) {
-        let here = record.hosts().iter().any(|host| is_same_host(host, &event.host));
+    if matches!(event.event, Stuck | Unconfirmed | Unpolled | QpError | Unresponsive | Quiet | Hung) {
+        let here = record.hosts().iter().any(|host| short_name(host) == short_name(&event.host));
         ensure!(here && record.stage != Stage::Ended, "the job does not run on {} now", event.host);
     }
+    ensure!(event.event != Hung || record.stage == Stage::Running, "the job is suspended");
     Ok(Some(record))
-}
-
-fn is_same_host(one: &str, other: &str) -> bool {
-    short_name(one) == short_name(other)
-}
-
-/// Whether this node is the one to act. The first to create a file in the shared directory is; with no such
-/// directory, the job's first node.
-fn take_turn(config: &Config, action: &Action, event: &Event, record: Option<&Record>) -> anyhow::Result<bool> {
-    let store = match &config.hook.summary_dir {
-        Some(shared) => Store(shared.clone()),
-        None => {
-            let first = record.and_then(|record| record.hosts().into_iter().next());
-            if first.is_some_and(|first| !is_same_host(&first, &event.host)) {
-                return Ok(false);
-            }
-            let own = config.state_dir().join("actions");
-            make_dir(&own, 0o700)?;
-            prune(&own, 1000);
-            Store(own)
-        }
-    };
-    let owner = event.owner.clone().context("the event has no job")?;
-    let dir = store.make_job_dir(&record.map(|record| record.id.clone()).or(owner.name()).unwrap_or_default())?;
-    let marker = format!(".action-{}.{}.run{}", action.identity(), owner.uid, record.map_or(0, |record| record.run));
-    match File::create_new(dir.join(marker)) {
-        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
-        made => made.map(|_| true).with_context(|| format!("cannot write in {}", dir.display())),
-    }
 }

@@ -22,6 +22,7 @@ fn id_and_level(kind: EventKind) -> (&'static str, Level) {
         EventKind::Unresponsive => ("507bc1760ed84effa9ccf974e5528320", Level::WARN),
         EventKind::Responsive => ("22dc2dda037f49de91ac75d1c3eebb13", Level::INFO),
         EventKind::Quiet => ("d70e9afbdffe4a6b84f11c4f0f77ddaf", Level::WARN),
+        EventKind::Hung => ("bc34c7498e7945a9a29d9e31061facff", Level::ERROR),
         EventKind::Resumed => ("6aec119cd58f46a296c18718b4f401e0", Level::INFO),
         EventKind::PortDown => ("8e45038ca97b4a1db586eb7f760fa7c6", Level::ERROR),
         EventKind::PortUp => ("fa2959758424479599bd71bccdf90c2f", Level::INFO),
@@ -69,6 +70,7 @@ impl Entry {
             .with("QPWATCH_DEVICE", event.device.as_ref())
             .with("QPWATCH_PORT", event.port)
             .with("QPWATCH_CAUSE", event.cause)
+            .with("QPWATCH_CERTAIN", event.certain)
     }
 
     /// Stands for `held` events, and has the fields of the last of them.

@@ -12,6 +12,7 @@ use tokio::sync::oneshot;
 use tokio::task::{JoinHandle, spawn_local};
 
 use super::hub::Hub;
+use super::inquiries::Inquiries;
 use crate::metrics::cost::Meter;
 use crate::metrics::series::{self, EventCounts};
 use crate::metrics::sight::Sight;
@@ -21,6 +22,7 @@ use model::report::{Event, Scope};
 /// Where both outputs get their page.
 struct PageCache {
     hub: Rc<Hub>,
+    inquiries: Rc<Inquiries>,
     event_counts: RefCell<EventCounts>,
     sight: RefCell<Sight>,
     meter: RefCell<Meter>,
@@ -41,7 +43,8 @@ impl PageCache {
         let report = self.hub.overview(&Scope::default());
         let cost = self.meter.borrow_mut().read(&self.hub.reader_pids.borrow());
         let out_of_sight = self.sight.borrow_mut().lost(&report);
-        let page = series::render(&report, &out_of_sight, &self.event_counts.borrow(), cost, self.settings().max_jobs);
+        let (counts, hangs) = (self.event_counts.borrow(), self.inquiries.hangs());
+        let page = series::render(&report, &out_of_sight, &counts, &hangs, cost, self.settings().max_jobs);
         self.latest.replace(Some((Instant::now(), page.clone())));
         page
     }
@@ -55,10 +58,10 @@ pub struct Metrics {
 
 impl Metrics {
     /// With both outputs off, the tasks wake only for an event or a reload, which may turn them on.
-    pub fn start(hub: Rc<Hub>) -> anyhow::Result<Self> {
+    pub fn start(hub: Rc<Hub>, inquiries: Rc<Inquiries>) -> anyhow::Result<Self> {
         let events = hub.events.subscribe();
         let (event_counts, sight, meter, latest) = Default::default();
-        let pages = Rc::new(PageCache { hub, event_counts, sight, meter, latest });
+        let pages = Rc::new(PageCache { hub, inquiries, event_counts, sight, meter, latest });
         pages.settings().validate()?;
         let (stop, stopped) = oneshot::channel();
         spawn_local(listener::serve(pages.clone()));

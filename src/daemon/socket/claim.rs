@@ -8,8 +8,8 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use tokio::net::UnixListener;
 
+use crate::client;
 use crate::config::private_dir;
-use crate::daemon::client;
 
 /// The right to the path. Dropping it removes the socket.
 pub struct Claim {

@@ -12,10 +12,12 @@ use tokio::net::UnixStream;
 use tokio::time::timeout;
 
 use super::limits::Seat;
+use super::refusal;
 use super::request::{Job, Request};
-use super::{END_OF_EVENTS, refusal};
+use crate::client::END_OF_EVENTS;
 use crate::daemon::history::{History, Reader};
 use crate::daemon::hub::Hub;
+use crate::daemon::inquiries::Inquiries;
 use crate::daemon::summaries::Summaries;
 use detect::Cursor;
 use model::report::Scope;
@@ -32,6 +34,7 @@ pub struct Connection {
     pub hub: Rc<Hub>,
     pub history: Rc<History>,
     pub summaries: Rc<Summaries>,
+    pub inquiries: Rc<Inquiries>,
 }
 
 impl Connection {
@@ -66,6 +69,9 @@ impl Connection {
             Some(Ok(Request::Summary(request))) => {
                 let summary = self.seat.in_turn(async { self.summaries.answer(&self.scope(None), request) }).await;
                 self.answer(summary).await?;
+            }
+            Some(Ok(Request::Notice { notice })) => {
+                self.answer(self.inquiries.take_notice(&self.scope(None), notice)).await?;
             }
             Some(Ok(Request::Events { follow, job, end })) => {
                 self.events(self.scope(job), follow == Some(true)).await?;

@@ -16,12 +16,16 @@ use self::connection::Connection;
 use self::limits::Limits;
 use super::history::History;
 use super::hub::Hub;
+use super::inquiries::Inquiries;
 use super::summaries::Summaries;
 
-/// The line after the last stored event, for a client that asked for one.
-pub const END_OF_EVENTS: &str = r#"{"end":true}"#;
-
-pub async fn serve(listener: UnixListener, hub: Rc<Hub>, history: Rc<History>, summaries: Rc<Summaries>) {
+pub async fn serve(
+    listener: UnixListener,
+    hub: Rc<Hub>,
+    history: Rc<History>,
+    summaries: Rc<Summaries>,
+    inquiries: Rc<Inquiries>,
+) {
     let limits = Rc::new(Limits::default());
     let own_uid = sys::user::own_uid();
     loop {
@@ -39,7 +43,9 @@ pub async fn serve(listener: UnixListener, hub: Rc<Hub>, history: Rc<History>, s
             Ok(seat) => {
                 let (hub, history, summaries) = (hub.clone(), history.clone(), summaries.clone());
                 let stream = tokio::io::BufReader::new(stream);
-                tokio::task::spawn_local(Connection { stream, seat, hub, history, summaries }.serve());
+                tokio::task::spawn_local(
+                    Connection { stream, seat, hub, history, summaries, inquiries: inquiries.clone() }.serve(),
+                );
             }
             Err(reason) => turn_away(stream, &reason),
         }

@@ -4,6 +4,7 @@ use anyhow::Context;
 use serde::Deserialize;
 
 use crate::daemon::summaries;
+use crate::gather::notice::Notice;
 
 /// A misspelt field is refused, since ignoring it would answer another question than was asked.
 #[derive(Debug, Deserialize)]
@@ -23,6 +24,9 @@ pub enum Request {
         qp: String,
     },
     Summary(summaries::Request),
+    Notice {
+        notice: Notice,
+    },
 }
 
 #[derive(Debug, Deserialize)]

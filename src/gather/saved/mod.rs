@@ -60,14 +60,7 @@ pub fn read(paths: &[PathBuf]) -> anyhow::Result<Saved> {
         }
         ensure!(files.len() <= MOST_FILES, "there are more than {MOST_FILES} files to read");
     }
-    let threads = std::thread::available_parallelism().map_or(1, |cores| cores.get().min(MOST_THREADS));
-    std::thread::scope(|scope| {
-        let shares = files.chunks(files.len().div_ceil(threads).max(1));
-        let readers: Vec<_> = shares.map(|share| scope.spawn(|| read_files(share))).collect();
-        for reader in readers {
-            saved.add(reader.join().expect("reading does not panic"));
-        }
-    });
+    sys::in_shares(&files, MOST_THREADS, read_files).into_iter().for_each(|share| saved.add(share));
     saved.drop_failures_of_answered_hosts();
     Ok(saved)
 }
@@ -94,7 +87,7 @@ fn list(dir: &Path, files: &mut Vec<PathBuf>, gaps: &mut Vec<String>) {
 }
 
 /// What qpwatch itself, or a file manager, keeps beside reports.
-fn is_bookkeeping(entry: &walkdir::DirEntry) -> bool {
+pub fn is_bookkeeping(entry: &walkdir::DirEntry) -> bool {
     let name = entry.file_name().to_string_lossy();
     [".action-", ".qpwatch", ".DS_Store", "._", ".git"].iter().any(|start| name.starts_with(start))
         || crate::recording::has_its_ending(entry.path())

@@ -16,7 +16,8 @@ use model::units::{Pid, Span};
 
 const RETURNS: (CallKind, CallSign) = (CallKind::Communication, CallSign::Returned(CallKind::Communication));
 const HANGS: (CallKind, CallSign) = (CallKind::Communication, CallSign::NoReturn);
-const RANK: RankFacts = RankFacts { size: Some(8), local_size: Some(4), has_calls: true, has_gpu_runtime: false };
+const RANK: RankFacts =
+    RankFacts { size: Some(8), local_size: Some(4), has_calls: true, has_gpu_runtime: false, keep: false };
 
 fn settings() -> WatchSettings {
     WatchSettings { quiet_after: Span::secs(60), gpu_quiet_after: Span::secs(200), ..WatchSettings::default() }

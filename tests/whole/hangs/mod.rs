@@ -1,9 +1,10 @@
 //! Where a real parallel job hangs: which rank, in which call, at which line.
 
+mod event;
 mod healthy;
 mod hung;
 mod languages;
-mod launch;
+pub mod launch;
 mod limits;
 mod warnings;
 mod watched;

@@ -1,4 +1,4 @@
-//! Real UCX and its mlx5 transports on the software adapter, which `docs/adapter.md` describes.
+//! Real UCX and its mlx5 transports on the software adapter, which `docs/development/adapter.md` describes.
 
 mod demo;
 mod ends;

@@ -43,6 +43,24 @@ pub fn shell(uid: u32, line: &str) -> Command {
 impl Cluster {
     /// `config` follows the `[hook]` heading of qpwatch's configuration, and `slurm` goes into slurm.conf.
     pub fn start(config: &str, slurm: &str) -> Self {
+        Self::start_with(include_str!("../../../packaging/slurm/slurm.conf"), config, slurm)
+    }
+
+    /// The daemons run, and Slurm knows nothing of them.
+    pub fn without_hooks() -> Self {
+        Self::start_with("", "", "")
+    }
+
+    /// Lays what the package has for `/usr/lib` and `/usr/share` out under `package` in the lab.
+    pub fn build_package(&self) {
+        let line = "set -e; mkdir -p package/lib/qpwatch package/share; cp -r packaging package/share/qpwatch
+            cc -shared -fPIC -Wall -Wextra -Werror -o package/lib/qpwatch/spank_qpwatch.so packaging/bridge/spank.c
+            cp packaging/bridge/spank.conf package/lib/qpwatch
+            qpwatch generate bridge package/lib/qpwatch/libqpwatch_bridge.so";
+        sh(0, &format!("cd {LAB}; {line}"));
+    }
+
+    fn start_with(snippet: &str, config: &str, slurm: &str) -> Self {
         sh(0, "mount -t tmpfs -o mode=755 run /run && mkdir -p /run/lab/bin && mkdir -m 1777 /run/lab/out");
         sh(0, &format!("cp -r '{}/packaging' {LAB}", env!("CARGO_MANIFEST_DIR")));
         let lab = Path::new(LAB);
@@ -51,6 +69,7 @@ impl Cluster {
         }
         let watch = "[watch]\ninterval = 0.2\nstuck_after = 2\nquiet_after = 3\n[daemon]\nsysfs = '/var/lib/sys'";
         fs::write(lab.join("qpwatch.toml"), format!("{watch}\n[hook]\n{config}\n")).unwrap();
+        fs::write(lab.join("snippet.conf"), snippet).unwrap();
         fs::write(lab.join("slurm.conf"), slurm).unwrap();
         fs::write(lab.join("cluster.sh"), include_str!("cluster.sh")).unwrap();
         for node in ["n1", "n2"] {
@@ -97,6 +116,16 @@ impl Cluster {
 
     pub fn log(&self, name: &str) -> String {
         fs::read_to_string(Path::new(LAB).join(name)).unwrap_or_default()
+    }
+
+    /// What both daemons have logged.
+    pub fn journal(&self) -> String {
+        self.log("n1/daemon.log") + &self.log("n2/daemon.log")
+    }
+
+    #[track_caller]
+    pub fn wait_for_journal(&self, text: &str) {
+        wait_for(text, || self.journal().contains(text).then_some(()));
     }
 
     /// The node's state and reason.

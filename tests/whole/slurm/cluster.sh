@@ -27,14 +27,16 @@ mount --bind etc.work /etc
 mount --bind bin /usr/local/bin
 rm -rf /etc/slurm /etc/qpwatch
 mkdir /etc/slurm /etc/qpwatch
-cp -r packaging/slurm /etc/slurm/qpwatch
-sed -i "2i exec 2>>/run/lab/out/hooks.log" /etc/slurm/qpwatch/*log
+if [ -s snippet.conf ]; then
+    cp -r packaging/slurm /etc/slurm/qpwatch
+    sed -i "2i exec 2>>/run/lab/out/hooks.log" /etc/slurm/qpwatch/*log
+fi
 cp qpwatch.toml /etc/qpwatch/
 echo "127.0.0.1 localhost host-n1 host-n2 $(hostname)" >/etc/hosts
 # With only 127.0.0.1, getaddrinfo finds no configured address.
 ip address add 127.0.0.2/8 dev lo
 
-cat - packaging/slurm/slurm.conf slurm.conf >/etc/slurm/slurm.conf <<END
+cat - snippet.conf slurm.conf >/etc/slurm/slurm.conf <<END
 ClusterName=lab
 SlurmctldHost=$(hostname -s)(127.0.0.1)
 SlurmUser=root

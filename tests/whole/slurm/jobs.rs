@@ -86,7 +86,7 @@ fn a_heterogeneous_job_is_covered_where_a_component_has_lost_its_environment() {
 #[ignore = "needs root, cgroups and Slurm"]
 fn an_action_on_a_later_component_requeues_the_whole_heterogeneous_job() {
     isolated(|| {
-        let action = format!("[[action]]\non = ['stuck']\ncommand = ['{LAB}/packaging/actions/requeue']");
+        let action = super::requeue_when_stuck();
         let cluster = Cluster::start(&format!("{SHARED}\n{action}"), CGROUP);
         let id = cluster.submit(OWNER, "-w n1 : -w n2", &format!("srun {HEALTHY} : {STUCK}"));
         let states = || sh(0, &format!("squeue -h -t all -j {id} -O State,RestartCnt | xargs"));

@@ -2,8 +2,10 @@
 
 pub mod cluster;
 mod cluster_cgroup;
+mod hung;
 mod jobs;
 mod rollout;
+mod turns;
 mod wedged;
 
 use rustix::process::Signal;
@@ -20,6 +22,12 @@ const SHARED: &str = "summary_dir = '/run/lab/summaries'";
 
 fn job(uid: u32, arguments: &str) -> (i32, Value) {
     json(&mut shell(uid, &format!("qpwatch job --json {arguments}")))
+}
+
+/// An action that has the example requeue a job with a stuck QP, as if that were a certain hang.
+fn requeue_when_stuck() -> String {
+    let words = format!("'env', 'QPWATCH_EVENT=hung', 'QPWATCH_CERTAIN=true', '{LAB}/packaging/actions/requeue'");
+    format!("[[action]]\nname = 'requeue'\non = ['stuck']\nonce_per_job = true\ncommand = [{words}]\n")
 }
 
 fn observed(job: &str) -> impl Fn(&Value) -> bool {
@@ -106,10 +114,10 @@ fn a_stalled_job_that_is_cancelled_leaves_its_story_and_its_nodes_in_service() {
 #[ignore = "needs root, FUSE and Slurm"]
 fn a_claimed_job_id_requeues_nothing_and_alters_no_summary() {
     isolated(|| {
-        let action = |name| {
-            format!("[[action]]\non = ['stuck']\nonce_per_job = true\ncommand = ['{LAB}/packaging/actions/{name}']\n")
-        };
-        let cluster = Cluster::start(&format!("{SHARED}\n{}{}after = 4", action("tell-owner"), action("requeue")), "");
+        let tell = format!(
+            "[[action]]\non = ['stuck']\nonce_per_job = true\ncommand = ['{LAB}/packaging/actions/tell-owner']"
+        );
+        let cluster = Cluster::start(&format!("{SHARED}\n{tell}\n{}after = 4", requeue_when_stuck()), "");
         cluster.install("sendmail", &format!("cat >>{LAB}/mail"));
         let restarts = |job: &str| sh(0, &format!("squeue -h -t all -j {job} -O RestartCnt"));
         let victim = cluster.submit(OWNER, "-w n1", "fake-vfs streaming --single -p /tmp/victim --mode fuse");
@@ -130,11 +138,7 @@ fn a_claimed_job_id_requeues_nothing_and_alters_no_summary() {
         // The same actions do act on a job of one's own, and once, although it stalls on both nodes.
         let own = cluster.submit(OTHER, "-N2", "srun env SLURM_PROCID=0 fake-vfs stall --single --mode fuse");
         wait_for("the requeue", || (restarts(&own) == "1").then_some(()));
-        let turns = || {
-            (cluster.log("n1/daemon.log") + &cluster.log("n2/daemon.log"))
-                .matches(&format!("tell-owner on stuck of job {own}:"))
-                .count()
-        };
+        let turns = || cluster.journal().matches(&format!("tell-owner on stuck of job {own}:")).count();
         wait_for("both nodes to have tried", || (turns() == 2).then_some(()));
         assert_eq!(cluster.log("mail").matches(&format!("Subject: Job {own} may be hung")).count(), 1);
 

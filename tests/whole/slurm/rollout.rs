@@ -17,25 +17,23 @@ const SHOW: &str = "/bin/sh -c 'echo ${LD_PRELOAD-none}'";
 /// A cluster with the shipped line in its plugstack.conf, behind a stand-in for pyxis. Only n1 has the package.
 fn half_rolled_out() -> Cluster {
     let cluster = Cluster::start("", CGROUP);
+    cluster.build_package();
     sh(
         0,
         &format!(
-            "set -e; cd {LAB}; mkdir -p package/qpwatch
-            cc -shared -fPIC -Wall -Wextra -Werror -o package/qpwatch/spank_qpwatch.so packaging/bridge/spank.c
-            cp packaging/bridge/spank.conf package/qpwatch
-            qpwatch generate bridge package/qpwatch/libqpwatch_bridge.so
+            "set -e; cd {LAB}
             cc -shared -fPIC -o container.so '{CHECKOUT}/tests/data/container-plugin.c'
             echo required {LAB}/container.so | cat - packaging/slurm/plugstack.conf >/etc/slurm/plugstack.conf
 
             mkdir -p image/bin image/etc image/usr/lib/qpwatch; mkdir -m 1777 image/tmp
             cp /bin/sh image/bin
-            cp --parents {LIBM} $(ldd /bin/sh bin/qpwatch package/qpwatch/*bridge.so | grep -o '/lib[^ ]*[.]so[.][0-9]' | sort -u) image
+            cp --parents {LIBM} $(ldd /bin/sh bin/qpwatch package/lib/qpwatch/*bridge.so | grep -o '/lib[^ ]*[.]so[.][0-9]' | sort -u) image
             grep -e ^root -e ^nobody /etc/passwd >image/etc/passwd; cp /etc/group image/etc"
         ),
     );
     // A /usr/lib/qpwatch of the machine's own must not show on n2.
     sh(0, &format!("mkdir -p {LAB}/no-package; mknod {LAB}/no-package/qpwatch c 0 0"));
-    for (node, layer) in [("n1", "package"), ("n2", "no-package")] {
+    for (node, layer) in [("n1", "package/lib"), ("n2", "no-package")] {
         cluster.on(node, &format!("mount -t overlay -o lowerdir={LAB}/{layer}:/usr/lib package /usr/lib"));
     }
     cluster
@@ -130,7 +128,7 @@ fn apptainer_runs_as_without_qpwatch_and_takes_the_bridge_on_request() {
         let script = [
             format!("{exec} {LAB}/image /bin/sh -c 'echo ${{LD_PRELOAD:-none}}'"),
             format!("LD_PRELOAD={LIBM} {exec} --writable {LAB}/image {SHOW}"),
-            format!("SINGULARITY_BIND={LAB}/package:/mnt {exec} {LAB}/image /bin/sh -c 'echo /mnt/*'"),
+            format!("SINGULARITY_BIND={LAB}/package/lib:/mnt {exec} {LAB}/image /bin/sh -c 'echo /mnt/*'"),
             format!("{exec} --bind /usr/local/bin/qpwatch {LAB}/image qpwatch run {SHOW} | grep -o libqpwatch_bridge"),
         ];
         assert_eq!(output_of(&cluster, "", &script.join("\n")), ["none", LIBM, "/mnt/qpwatch", "libqpwatch_bridge"]);
@@ -143,8 +141,8 @@ fn a_damaged_installation_fails_no_task_and_doctor_names_the_damage() {
     isolated(|| {
         let cluster = half_rolled_out();
         let damage = |command: &str| {
-            cluster.on("n1", &format!("mount --bind {LAB}/package/qpwatch /usr/lib/qpwatch"));
-            sh(0, &format!("cd {LAB}/package/qpwatch && {command}"));
+            cluster.on("n1", &format!("mount --bind {LAB}/package/lib/qpwatch /usr/lib/qpwatch"));
+            sh(0, &format!("cd {LAB}/package/lib/qpwatch && {command}"));
         };
         let script = format!("{SHOW}\nsrun {SHOW}");
         for command in ["truncate -s 5000 *bridge.so", "echo text >libqpwatch_bridge.so", "rm *bridge.so"] {

@@ -1,6 +1,7 @@
 //! What the tests share: the binaries, child processes that end with the test, and waiting.
 
 pub mod daemon;
+pub mod manual;
 pub mod node;
 pub mod ucx;
 

@@ -1,4 +1,4 @@
-//! A simulated node: starts `fake-vfs` and steers it. `docs/simulator.md` lists the flags and the commands.
+//! A simulated node: starts `fake-vfs` and steers it. `docs/development/simulator.md` lists the flags and the commands.
 
 use std::ffi::OsStr;
 use std::io::{BufRead, BufReader, Write};

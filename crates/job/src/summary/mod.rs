@@ -1,5 +1,6 @@
 //! What one node remembers of one job. It reads like a report, with the job's history added.
 
+mod hang;
 pub(super) mod stored;
 
 use std::collections::HashSet;
@@ -10,6 +11,7 @@ use jiff::{SignedDuration, Timestamp};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::hang::{ActionTaken, Hang};
 use super::groups::{self, Member};
 use model::report::{
     Activity, Cause, Event, EventKind, Job, JobState, Peer, Port, Process, RankEnd, SCHEMA, Visibility, Workload, text,
@@ -64,6 +66,9 @@ pub struct History {
     pub gap: Option<String>,
     /// How its processes ended, in order. `None` in a summary from before that was recorded.
     pub ends: Option<Vec<RankEnd>>,
+    /// A hang that has not been seen to end.
+    pub hang: Option<Hang>,
+    pub actions: Vec<ActionTaken>,
 }
 
 /// A QP that stalled, a process that did not answer, or a silence of the whole job.
@@ -114,7 +119,7 @@ impl History {
 
 impl Stall {
     pub fn recovered(&self) -> bool {
-        matches!(self.outcome, Some(EventKind::Recovered | EventKind::Responsive | EventKind::Resumed))
+        self.outcome.is_some_and(EventKind::is_recovery)
     }
 
     fn last_until(&mut self, time: Timestamp) {
@@ -155,6 +160,11 @@ impl Summary {
         use EventKind::*;
         let (begins, ends): (bool, &[EventKind]) = match event.event {
             Stuck | Unconfirmed | Unpolled | QpError | Unresponsive | Quiet => (true, &[]),
+            Hung => {
+                self.note_hang(event);
+                // A `resumed` for another node's work has closed this node's silence too.
+                return self.note(&Event { event: Quiet, ..event.clone() });
+            }
             Lost => (true, &[Stuck, Unconfirmed, Unpolled]),
             Recovered | Gone => (false, &[Stuck, Unconfirmed, Unpolled]),
             Responsive => (false, &[Unresponsive]),
@@ -163,6 +173,7 @@ impl Summary {
         };
         self.time = event.time;
         if event.event == Resumed {
+            self.summary.hang = None;
             self.end_qp_errors(event.time);
         }
         let history = &mut self.summary;
@@ -277,6 +288,7 @@ impl Summary {
         }
         // A daemon that was restarted raises no `resumed` for the silence of the one before it.
         if job.is_some_and(|job| matches!(job.state, JobState::Communicating | JobState::Working)) {
+            self.summary.hang = None;
             self.open_silences().for_each(|stall| stall.outcome = Some(EventKind::Resumed));
         }
         let holds_a_hang = self.jobs.iter().any(|job| job.quiet) && self.open_silences().next().is_some();
@@ -328,6 +340,7 @@ impl Summary {
             let who = end.rank.map_or(format!("process {}", end.pid), |rank| format!("rank {rank}"));
             add(format!("{who} ended first here ({})", end.how()));
         }
+        self.summary.actions.iter().for_each(|action| add(format!("action {}: {}", action.name, action.outcome)));
         self.ports.iter().filter_map(port_growth).for_each(&mut add);
         self.summary.gap.iter().cloned().for_each(add);
         line
@@ -403,6 +416,17 @@ mod tests {
         assert_eq!(kept(JobState::Waiting, false, 3), (true, 3, false));
         assert_eq!(kept(JobState::Waiting, true, 1), (true, 3, false));
         assert_eq!(kept(JobState::Working, false, 1), (false, 1, true));
+    }
+
+    #[test]
+    fn a_hang_is_kept_until_the_job_resumes() {
+        let event = |kind, second| {
+            let blank = Event::new(kind, Timestamp::from_second(second).unwrap(), "n1", String::new());
+            Event { quiet_s: Some(300.0), ..blank }
+        };
+        let hung = after([event(EventKind::Quiet, 400), event(EventKind::Hung, 410)]).summary;
+        assert_eq!((hung.hang.unwrap().since.as_second(), hung.stalls.len()), (110, 1));
+        assert!(after([event(EventKind::Hung, 410), event(EventKind::Resumed, 500)]).summary.hang.is_none());
     }
 
     #[test]

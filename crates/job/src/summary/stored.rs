@@ -6,6 +6,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::{ActionTaken, Hang};
 use model::report::{Activity, Cause, EventKind, Job, Peer, Port, Process, RankEnd, Workload};
 use model::units::{Pid, QpNum};
 
@@ -38,6 +39,10 @@ pub struct History {
     gap: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     ends: Option<Vec<RankEnd>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    hang: Option<Hang>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    actions: Vec<ActionTaken>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -103,6 +108,8 @@ impl From<super::History> for History {
             stalls_omitted: model.stalls_omitted,
             gap: model.gap,
             ends: model.ends,
+            hang: model.hang,
+            actions: model.actions,
         }
     }
 }
@@ -123,6 +130,8 @@ impl From<History> for super::History {
             stalls_omitted: stored.stalls_omitted,
             gap: stored.gap,
             ends: stored.ends,
+            hang: stored.hang,
+            actions: stored.actions,
         }
     }
 }

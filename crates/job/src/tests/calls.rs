@@ -60,6 +60,12 @@ fn a_hang_is_not_certain_if_anything_outside_could_end_it_or_was_not_seen() {
         with_one_in("cuStreamSynchronize"),
         changed("/processes/1", "traced", json!(true)),
         changed("/processes/1", "activity", json!("stopped")),
+        changed("/processes/1", "keep", json!(true)),
+        changed(
+            "",
+            "others",
+            json!([{"pid": 9, "uid": 1001, "job": "9912", "command": "gzip", "works": true, "keep": false}]),
+        ),
         changed("/jobs/0", "basis", json!("silence")),
         changed("/jobs/0", "basis", json!("calls-only")),
     ] {

@@ -5,7 +5,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, Serializer};
 
 use super::words::words;
-use super::{Activity, Cause, Peer, QpState, SCHEMA, Scope, Transport, Workload};
+use super::{Activity, Cause, Peer, QpState, SCHEMA, Scope, Suspect, Transport, Workload};
 use crate::units::{Pid, QpNum};
 
 words! {
@@ -26,8 +26,11 @@ words! {
         QpError,
         Unresponsive,
         Responsive,
-        /// A job that used to communicate only waits.
+        /// A job's ranks on this node have made no progress for the time that counts.
         Quiet,
+        /// No rank of a job makes progress, on any node that answered. One of its nodes raises this.
+        Hung,
+        /// A quiet or hung job makes progress again.
         Resumed,
         PortDown,
         PortUp,
@@ -38,6 +41,13 @@ words! {
         AdapterFault,
         /// qpwatch itself is hindered: a full disk, a blocked journal, a rejected config.
         Trouble,
+    }
+}
+
+impl EventKind {
+    /// Whether it ends a stall or a silence, and the job goes on.
+    pub fn is_recovery(self) -> bool {
+        matches!(self, Self::Recovered | Self::Responsive | Self::Resumed)
     }
 }
 
@@ -74,6 +84,12 @@ pub struct Event {
     #[serde(flatten)]
     pub peer: Peer,
     pub quiet_s: Option<f64>,
+    /// For `hung`: all of the job was seen, and nothing outside it could set it moving.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub certain: Option<bool>,
+    /// For `hung`: up to 20, likeliest first.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub suspects: Option<Vec<Suspect>>,
     /// For a port or an adapter: the processes that use the device.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub processes: Vec<DeviceUser>,
@@ -132,6 +148,8 @@ impl Event {
             cause: None,
             peer: Peer::default(),
             quiet_s: None,
+            certain: None,
+            suspects: None,
             processes: Vec::new(),
         }
     }

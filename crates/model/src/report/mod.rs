@@ -9,6 +9,7 @@ pub mod port;
 pub mod position;
 pub mod print;
 mod rank_end;
+mod suspect;
 pub mod text;
 mod words;
 pub mod workload;
@@ -23,6 +24,7 @@ pub use self::peer::Peer;
 pub use self::port::Port;
 pub use self::position::Position;
 pub use self::rank_end::RankEnd;
+pub use self::suspect::Suspect;
 pub use self::words::*;
 pub use self::workload::Workload;
 use crate::units::{Pid, QpNum};
@@ -173,6 +175,18 @@ pub struct ExitedRank {
     pub pid: Pid,
 }
 
+/// A process of a job that is none of its ranks, and that keeps a hang of the job from being certain.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct OtherProcess {
+    pub pid: Pid,
+    #[serde(flatten)]
+    pub owner: Workload,
+    pub command: String,
+    pub works: bool,
+    /// It has `QPWATCH_KEEP=1`.
+    pub keep: bool,
+}
+
 fn is_false(value: &bool) -> bool {
     !value
 }
@@ -224,6 +238,9 @@ pub struct Process {
     /// A debugger or a tracer is attached to it.
     #[serde(default, skip_serializing_if = "is_false")]
     pub traced: bool,
+    /// It has `QPWATCH_KEEP=1`, so its job's hang is never certain.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub keep: bool,
     /// For NCCL, which posts receives on demand: the peers from which it waits for a message.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub waits_for: Vec<Peer>,

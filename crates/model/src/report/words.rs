@@ -90,7 +90,7 @@ words! {
 }
 
 words! {
-    /// What shows that a job has only waited for long enough.
+    /// What shows that a job has made no progress for long enough.
     Basis, "kebab-case" {
         /// No rank's call has returned, and there was no traffic.
         Calls,

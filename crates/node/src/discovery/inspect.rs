@@ -108,11 +108,7 @@ impl Details {
             bridge,
             devices,
             only_inherits: labelled && only_inherits(pid, thread, &open),
-            labels: labelled.then(|| {
-                let cgroups = fs::read_to_string(format!("/proc/{thread}/cgroup")).unwrap_or_default();
-                let environment = environment(thread).unwrap_or_default();
-                Labels::of(&Environment(&environment), slurm_cgroup::job_of(&cgroups, sysfs), job_variables)
-            }),
+            labels: labelled.then(|| labels_of(thread, sysfs, job_variables)),
         }
     }
 
@@ -136,6 +132,12 @@ fn environment(pid: Pid) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     fs::File::open(format!("/proc/{pid}/environ"))?.take(LARGEST_ENVIRONMENT).read_to_end(&mut bytes)?;
     Ok(bytes)
+}
+
+pub(super) fn labels_of(thread: Pid, sysfs: &Path, job_variables: &[String]) -> Labels {
+    let cgroups = fs::read_to_string(format!("/proc/{thread}/cgroup")).unwrap_or_default();
+    let environment = environment(thread).unwrap_or_default();
+    Labels::of(&Environment(&environment), slurm_cgroup::job_of(&cgroups, sysfs), job_variables)
 }
 
 /// A descriptor of an RDMA device.

@@ -51,6 +51,8 @@ pub struct Labels {
     pub mpi_size: Option<JobSize>,
     pub torch_size: Option<JobSize>,
     pub opted_out: bool,
+    /// No action may take its job's hang for certain.
+    pub keep: bool,
     /// Its bridge, if it has one, logs the peer of each QP.
     pub learns_peers: bool,
     /// The only ports that UCX may use; empty if it may use any.
@@ -79,6 +81,7 @@ impl Labels {
             mpi_size: SIZE_VARIABLES.iter().find_map(|(all, on_node)| environment.size(all, *on_node)),
             torch_size: environment.get("RANK").and(environment.size("WORLD_SIZE", Some("LOCAL_WORLD_SIZE"))),
             opted_out,
+            keep: environment.get("QPWATCH_KEEP").is_some_and(is_true),
             learns_peers: environment.get("QPWATCH_PEERS").is_some_and(is_true),
             ports: environment.ucx_ports(),
         }

@@ -5,6 +5,7 @@ mod exclusions;
 mod inspect;
 mod labels;
 mod mounts;
+pub mod others;
 mod parents;
 mod process_table;
 mod slurm_cgroup;

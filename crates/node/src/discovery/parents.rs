@@ -98,7 +98,7 @@ fn list(dir: &Path, known: Option<&Listing>) -> Result<Listing, String> {
         return Err(format!("it has more than {MOST_ENTRIES} entries"));
     }
     if names.iter().any(|name| name == "uct") {
-        return Err("it is one process's tree, and its parent is wanted".into());
+        return Err("it is one process's directory: give its parent".into());
     }
     let pids = names.iter().filter_map(|name| {
         name.to_str()?.parse::<i32>().ok().filter(|pid| *pid > 0 && name == pid.to_string().as_str())

@@ -209,6 +209,7 @@ impl Matcher {
             local_size: size.and_then(|size| size.on_node),
             has_calls: search.stacks && (details.mpi || details.torch || details.other_rdma || details.gpu_runtime),
             has_gpu_runtime: details.gpu_runtime,
+            keep: details.labels.as_ref().is_some_and(|labels| labels.keep),
         };
         let labels = details.labels.unwrap_or_default();
         Facts {

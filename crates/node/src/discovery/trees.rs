@@ -50,7 +50,7 @@ pub fn named_trees<'a>(
             Err(why) => {
                 blind_spots.push(Finding::blind_spot(
                     format!("cannot list {}: {why}", dir.display()),
-                    "name the directory that holds the <pid> trees",
+                    "name UCX's VFS directory, such as /tmp/ucx",
                 ));
                 continue;
             }

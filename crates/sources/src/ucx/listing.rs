@@ -43,7 +43,7 @@ pub fn fault_of(error: io::Error) -> io::Result<Fault> {
 }
 
 fn too_many_queues() -> io::Error {
-    io::Error::other(format!("its tree is beyond the limit of {MOST_QUEUES} queues on {MOST_IFACES} interfaces"))
+    io::Error::other(format!("its UCX VFS is beyond the limit of {MOST_QUEUES} queues on {MOST_IFACES} interfaces"))
 }
 
 impl Lister {

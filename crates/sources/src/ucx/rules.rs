@@ -1,4 +1,4 @@
-//! Whether a queue's counters owe a completion. `docs/verdicts.md` derives these rules.
+//! Whether a queue's counters owe a completion. `docs/development/counters.md` derives these rules.
 
 use model::observation::{Owed, Position, Ruling};
 use model::units::Index;

@@ -279,7 +279,7 @@ impl Session {
             return Some("direct sampling is turned off");
         }
         if self.pid.is_none() {
-            return Some("no live process is known for this tree");
+            return Some("no live process is known for this VFS directory");
         }
         let through_files = self.ifaces.iter().filter(|iface| iface.fallback().is_some());
         through_files.max_by_key(|iface| iface.slots().len())?.fallback()
@@ -290,7 +290,7 @@ pub fn trouble(error: &io::Error) -> Trouble {
     match error.kind() {
         io::ErrorKind::NotConnected | io::ErrorKind::ConnectionAborted => Trouble::Disconnected,
         io::ErrorKind::NotFound => Trouble::Unmounted,
-        _ if error.raw_os_error().is_some() => Trouble::Refused(format!("its tree cannot be read: {error}")),
+        _ if error.raw_os_error().is_some() => Trouble::Refused(format!("its UCX VFS cannot be read: {error}")),
         _ => Trouble::Refused(error.to_string()),
     }
 }

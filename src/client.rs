@@ -9,11 +9,13 @@ use anyhow::{Context, bail, ensure};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
 use serde::de::DeserializeOwned;
 
-use super::socket::END_OF_EVENTS;
 use crate::batch_system::Scheduler;
 use crate::config::{Config, private_dir};
 use model::units::Pid;
 use node::proc::{self, Stat};
+
+/// The line after the last stored event, for a client that asked for one.
+pub const END_OF_EVENTS: &str = r#"{"end":true}"#;
 
 /// Room for a report of more than a million QPs.
 const LONGEST_ANSWER: u64 = 512 << 20;
@@ -132,7 +134,7 @@ fn is_login_node() -> bool {
 }
 
 /// Unlike `UnixStream::connect`, gives up on a stopped daemon whose queue of callers is full.
-pub(super) fn connect(path: &Path, deadline: Duration) -> io::Result<UnixStream> {
+pub fn connect(path: &Path, deadline: Duration) -> io::Result<UnixStream> {
     let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
     sockopt::set_socket_timeout(&socket, sockopt::Timeout::Send, Some(deadline.max(Duration::from_millis(1))))?;
     rustix::net::connect(&socket, &SocketAddrUnix::new(path)?)?;
