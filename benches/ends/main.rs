@@ -43,7 +43,7 @@ fn killed_under_watch() -> bool {
         wait_for("the watcher to end", || (!is_watching()).then_some(()));
         if dir.path().join(launch::ID).read_dir().is_ok_and(|mut files| files.next().is_some()) {
             let verdict = json(qpwatch().args(["job", "--json", "--from"]).arg(dir.path())).1;
-            assert_ne!(verdict["status"], "ok", "{verdict}");
+            assert!(verdict["status"] != "ok", "{verdict:#}");
             (summaries, told) = (summaries + 1, told + u32::from(verdict["end"]["kind"] == "signal"));
         }
     }

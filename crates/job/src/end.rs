@@ -1,5 +1,7 @@
 //! How a job ended, from the ends of its ranks on all nodes. `docs/ends.md` has the rule in words.
 
+use std::collections::HashSet;
+
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -148,6 +150,13 @@ fn kind(abnormal: &[Ended], first: &[Ended], outcome: Option<Outcome>) -> EndKin
     }
 }
 
+/// Whether some rank's end was not seen, or came no later than `at` and has no status.
+fn may_have_lost_a_rank(parts: &[Part], ends: &[Ended], at: Option<Timestamp>) -> bool {
+    let size = parts.iter().filter_map(|part| part.job?.size).max().unwrap_or_default();
+    let numbers: HashSet<_> = ends.iter().filter_map(|(_, end)| end.rank).collect();
+    numbers.len() < size as usize || ends.iter().any(|(_, end)| !end.is_known() && Some(end.at) <= at)
+}
+
 /// Every part has a summary. `outcome` is the scheduler's word, while it remembers the job.
 pub fn find<'a>(parts: &'a [Part<'a>], outcome: Option<Outcome>) -> End {
     let recorded = |part: &'a Part<'a>| part.report.summary.as_ref()?.ends.as_deref();
@@ -175,6 +184,9 @@ pub fn find<'a>(parts: &'a [Part<'a>], outcome: Option<Outcome>) -> End {
     if kind == EndKind::Cancelled {
         first.clear();
     }
+    // A launcher ends the other ranks in the same way when one has died.
+    let is_in_doubt = kind == EndKind::Cancelled && outcome != Some(Outcome::Cancelled);
+    let kind = if is_in_doubt && may_have_lost_a_rank(parts, &ends, at) { EndKind::Unknown } else { kind };
     let is_later = |end: &&RankEnd| {
         at.is_some_and(|at| seconds_from(at, end.at) <= TO_END_ALL_S)
             && !first.iter().any(|(_, it)| std::ptr::eq(*it, *end))

@@ -53,6 +53,16 @@ fn the_first_abnormal_end_counts_and_those_that_the_clocks_cannot_rank_name_no_r
 }
 
 #[test]
+fn ranks_that_were_asked_to_end_show_no_cancellation_while_another_may_have_died_unseen() {
+    let unknown = (EndKind::Unknown, None, Status::Unknown);
+    assert_eq!(end_of(&[(10.0, Value::Null), (11.0, json!("SIGTERM"))]), unknown);
+    let mut one_of_two = ended(1, 10.0, json!("SIGTERM"));
+    (one_of_two["jobs"][0]["size"], one_of_two["jobs"][0]["local_size"]) = (json!(2), json!(2));
+    let found = verdict(&[one_of_two]);
+    assert_eq!((found.end.unwrap().kind, found.status), (EndKind::Unknown, Status::Unknown));
+}
+
+#[test]
 fn the_schedulers_word_tells_a_cancellation_that_the_ranks_exit_codes_do_not() {
     let kind = |outcome| {
         let allocations = vec![Allocation { id: "9912".into(), offset: None, hosts: vec!["n1".into(), "n2".into()] }];
