@@ -9,11 +9,12 @@ use jiff::Timestamp;
 use crate::config::Config;
 use crate::stats;
 use crate::summary_store::Store;
+use model::report::Status;
 use model::units::Span;
 
 /// Count hung jobs, the node-hours that they lost, and the nodes most often suspected
 ///
-/// It reads the summaries that jobs leave when they end.
+/// It reads the summaries that jobs leave when they end. Exits 0, or 3 if no file could be used.
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  qpwatch stats --since 30d")]
 pub struct Args {
@@ -42,5 +43,5 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let since = args.since.map(|since| Timestamp::now() - since.0);
     let stats = stats::of(&dirs, since, &config.verdict_settings())?;
     if args.json { super::print_json(&stats) } else { super::print(&stats::print(&stats)) }?;
-    Ok(ExitCode::SUCCESS)
+    Ok(if stats.has_used_no_file() { Status::Unknown } else { Status::Ok }.exit_code())
 }

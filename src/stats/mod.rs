@@ -35,6 +35,12 @@ pub struct Stats {
     skipped: Vec<String>,
 }
 
+impl Stats {
+    pub fn has_used_no_file(&self) -> bool {
+        self.jobs == 0 && self.skipped_files > 0
+    }
+}
+
 #[derive(Serialize)]
 struct Suspected {
     host: String,
@@ -136,7 +142,12 @@ pub fn of(dirs: &[PathBuf], since: Option<Timestamp>, settings: &Settings) -> an
 pub fn print(stats: &Stats) -> String {
     let (jobs, hung, hours) = (count(stats.jobs, "job"), stats.hung_jobs, stats.lost_node_hours);
     let died = stats.transport_ends;
-    let mut out = format!("{jobs}: {hung} hung and lost {hours:.2} node-hours, {died} died of a network fault\n");
+    let skipped = match stats.skipped_files as u64 {
+        0 => String::new(),
+        files => format!("; {} could not be used", count(files, "file")),
+    };
+    let mut out =
+        format!("{jobs}: {hung} hung and lost {hours:.2} node-hours, {died} died of a network fault{skipped}\n");
     for (header, list) in [("SUSPECTED NODE", &stats.suspects), ("SUSPECTED PORT", &stats.ports)] {
         let name = |it: &Suspected| it.port.as_ref().map_or(it.host.clone(), |port| format!("{} {port}", it.host));
         if !list.is_empty() {
@@ -148,8 +159,8 @@ pub fn print(stats: &Stats) -> String {
         }
     }
     if stats.skipped_files > 0 {
-        let _ = writeln!(out, "\n{} could not be used, such as:", count(stats.skipped_files as u64, "file"));
-        stats.skipped.iter().take(ROWS).for_each(|fault| _ = writeln!(out, "  {}", text::plain(fault)));
+        out.push('\n');
+        stats.skipped.iter().take(ROWS).for_each(|fault| _ = writeln!(out, "{}", text::plain(fault)));
     }
     out
 }

@@ -131,10 +131,12 @@ fn a_deadlock_gives_one_event_one_mail_and_one_cancellation_but_only_after_the_d
         // The epilogs come a little after the end that Slurm notes.
         let most_s = 2.0 * (elapsed(&spared) + elapsed(&id) + 20.0);
         assert!((60.0..most_s).contains(&(stats["lost_node_hours"].as_f64().unwrap() * 3600.0)), "{stats}");
-        let as_other =
-            |group: &str| sh(0, &format!("setpriv --reuid {OTHER} --regid {group} --clear-groups qpwatch stats"));
+        let as_other = |group: &str| {
+            sh(0, &format!("setpriv --reuid {OTHER} --regid {group} --clear-groups qpwatch stats || echo $?"))
+        };
         assert!(as_other("adm").starts_with("2 jobs: 2 hung"));
-        assert!(as_other("nogroup").contains("4 files could not be used"));
+        let refused = as_other("nogroup");
+        assert!(refused.contains("4 files could not be used") && refused.ends_with("\n3"), "{refused}");
     });
 }
 
