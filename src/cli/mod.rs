@@ -18,7 +18,7 @@ mod stats;
 mod top;
 
 use std::ffi::OsString;
-use std::io::Write;
+use std::io::{BufWriter, StdoutLock, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
@@ -148,10 +148,10 @@ fn complain(error: &anyhow::Error) {
     let _ = writeln!(std::io::stderr(), "qpwatch: {}", lines.join("\n  "));
 }
 
-/// Writes to standard output. A reader that has left, as `head` does, is no error.
-fn print(text: &str) -> anyhow::Result<()> {
-    let mut out = std::io::stdout().lock();
-    match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
+/// A reader that has left, as `head` does, is no error.
+fn to_stdout(write: impl FnOnce(&mut BufWriter<StdoutLock>) -> std::io::Result<()>) -> anyhow::Result<()> {
+    let mut out = BufWriter::with_capacity(64 << 10, std::io::stdout().lock());
+    match write(&mut out).and_then(|()| out.flush()) {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
             Err(anyhow::Error::new(error).context("cannot write to standard output"))
         }
@@ -159,8 +159,15 @@ fn print(text: &str) -> anyhow::Result<()> {
     }
 }
 
+fn print(text: &str) -> anyhow::Result<()> {
+    to_stdout(|out| out.write_all(text.as_bytes()))
+}
+
 fn print_json(value: &impl serde::Serialize) -> anyhow::Result<()> {
-    print(&(serde_json::to_string(value)? + "\n"))
+    to_stdout(|out| {
+        serde_json::to_writer(&mut *out, value)?;
+        writeln!(out)
+    })
 }
 
 /// Prints a report for scripts or for people, and gives its exit code.
