@@ -1,4 +1,4 @@
-//! qpwatch: a watchdog for stuck RDMA queue pairs. `docs/development/structure.md` is the map.
+//! qpwatch: a watchdog for stuck RDMA queue pairs. `docs/structure.md` is the map.
 
 mod batch_system;
 mod bridge;
