@@ -14,9 +14,8 @@ use job::evidence::Evidence;
 use job::hostlist::short_name;
 use job::print;
 use job::record::{Record, Stage};
-use job::verdict::Verdict;
-use model::report::Suspect;
 use model::report::text::count;
+use model::report::{Job, JobState, Suspect};
 use model::units::Span;
 
 /// For all nodes to answer.
@@ -54,6 +53,8 @@ pub struct Finding {
     pub certain: bool,
     /// Some rank is shown to work or to communicate.
     pub moves: bool,
+    /// A node watches the job's calls, and has not yet done so for the whole time that counts.
+    pub is_early: bool,
     pub waited_s: f64,
     pub nodes: u64,
     pub suspects: Vec<Suspect>,
@@ -64,7 +65,9 @@ pub struct Finding {
 }
 
 impl Finding {
-    fn of(verdict: Verdict) -> Self {
+    fn of(evidence: Evidence, settings: &job::Settings) -> anyhow::Result<Self> {
+        let is_early = evidence.reports.iter().flat_map(|report| &report.jobs).any(is_undecided);
+        let verdict = job::merge(evidence, settings)?;
         let calls = verdict.groups.iter().filter_map(|group| Some((group.ranks, group.call.as_ref()?)));
         let calls = calls.take(MOST_CALLS_NAMED).map(|(ranks, call)| format!("{} in {call}", count(ranks, "rank")));
         let suspect = verdict.suspects.first().map(|suspect| match suspect.rank {
@@ -73,7 +76,8 @@ impl Finding {
         });
         let doubt = verdict.doubt.as_ref().map(|doubt| format!("not certain: {doubt}"));
         let parts: Vec<_> = [print::finding(&verdict)].into_iter().chain(calls).chain(suspect).chain(doubt).collect();
-        Self {
+        Ok(Self {
+            is_early,
             hung: verdict.hung,
             certain: verdict.certain,
             moves: !verdict.hung && verdict.shows_a_moving_rank(),
@@ -82,8 +86,12 @@ impl Finding {
             message: parts.join("; "),
             report: print::verdict(&verdict, false),
             suspects: verdict.suspects.into_iter().take(MOST_SUSPECTS).collect(),
-        }
+        })
     }
+}
+
+fn is_undecided(job: &Job) -> bool {
+    job.state == JobState::Waiting && job.unwatched.is_none() && job.basis.is_none()
 }
 
 /// `None` for a job that no scheduler knows, which is then judged by this node alone.
@@ -128,5 +136,5 @@ pub fn run(request: Request) -> anyhow::Result<Outcome> {
         Evidence { id: Some(name), reports: here.reports, gaps: here.gaps, ..query.evidence() }
     };
     let turn_holder = evidence.reports.iter().find_map(|report| report.turn_holder.clone());
-    Ok(Outcome::Answered { finding: Finding::of(job::merge(evidence, &query.config.verdict_settings())?), turn_holder })
+    Ok(Outcome::Answered { finding: Finding::of(evidence, &query.config.verdict_settings())?, turn_holder })
 }

@@ -59,6 +59,8 @@ struct QuietJob {
     /// An action waits for the next inquiry to begin.
     is_wanted: bool,
     is_out_of_reach: bool,
+    /// `hung` has been put off once, for nodes that were a little behind this one.
+    has_put_off: bool,
 }
 
 pub struct Inquiries {
@@ -148,6 +150,7 @@ impl Inquiries {
                 counted: Time::default(),
                 is_wanted: false,
                 is_out_of_reach: false,
+                has_put_off: false,
             }));
         }
     }
@@ -270,6 +273,7 @@ impl Inquiries {
                 }
                 hang.send_replace(Answer { asked, finding });
             }
+            None if finding.hung && finding.is_early && !job.has_put_off => job.has_put_off = true,
             None if finding.hung => {
                 self.lost_node_s.update(|lost| lost + finding.waited_s * finding.nodes as f64);
                 (job.hang, job.counted) = (Some(watch::Sender::new(Answer { asked, finding })), now);

@@ -27,13 +27,14 @@ fn stop_the_receiver(ucx: Ucx, transport: Transport) {
     assert!(sender.tell("status").pending_sends > 0);
     wait_until_all_is_sent();
     assert_eq!(watcher.wait_for_event("unresponsive", 0)["pid"], receiver.pid);
+    assert_eq!(watcher.wait_for_event("hung", 0)["certain"], false);
 
     signal(receiver.pid, Signal::CONT);
     watcher.wait_for_event("resumed", 0);
     watcher.wait_for_event("responsive", 0);
     let mut kinds = watcher.event_kinds();
     kinds.sort();
-    assert_eq!(kinds, ["quiet", "responsive", "resumed", "unresponsive"]);
+    assert_eq!(kinds, ["hung", "quiet", "responsive", "resumed", "unresponsive"]);
 }
 
 #[test]
