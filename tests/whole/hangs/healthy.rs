@@ -2,13 +2,15 @@
 
 use super::launch::{HEALTHY, Mpi, healthy};
 use super::{ADAPTER, on};
-use crate::support::QPWATCH;
 use crate::support::node::isolated;
+use crate::support::{QPWATCH, wait_for};
 
 fn is_not_hung(name: &str) {
     isolated(|| {
-        let (job, verdict) = (HEALTHY.iter().find(|job| job.0 == name).unwrap(), healthy(name).verdict());
-        assert!(job.1.iter().any(|condition| verdict["condition"] == *condition), "{verdict}");
+        let ((_, conditions), job) = (HEALTHY.iter().find(|job| job.0 == name).unwrap(), healthy(name));
+        // A phase that only polls for the whole interval shows nothing either way.
+        let verdict = wait_for("evidence", || Some(job.verdict()).filter(|verdict| verdict["condition"] != "unknown"));
+        assert!(conditions.iter().any(|condition| verdict["condition"] == *condition), "{verdict}");
         assert_eq!((&verdict["hung"], &verdict["ranks"]), (&false.into(), &2.into()), "{verdict}");
     });
 }
