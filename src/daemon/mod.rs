@@ -36,6 +36,7 @@ use model::report::Workload;
 const LAST_WRITES: Duration = Duration::from_secs(3);
 /// How long a watcher waits for its ranks' ends to be noticed, and then for the tasks that save them.
 const LAST_SEARCH: Duration = Duration::from_millis(1500);
+const LAST_PORT_READING: Duration = Duration::from_secs(2);
 const LAST_RECORDINGS: Duration = Duration::from_millis(100);
 
 /// Runs the daemon until SIGTERM or SIGINT.
@@ -104,6 +105,11 @@ async fn watch_until(
     // What was lost with the last ranks is known only once they have been missed.
     let deadline = Instant::now() + LAST_SEARCH;
     while hub.watch.borrow().detector().has_ranks_of(&summaries.opened_jobs()) && Instant::now() < deadline {
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+    // Only the ports' next reading shows whether a rank that failed had a QP run out of retries.
+    let deadline = Instant::now() + LAST_PORT_READING;
+    while summaries.note_ends() && Instant::now() < deadline {
         tokio::time::sleep(Duration::from_millis(20)).await;
     }
     tokio::time::sleep(LAST_RECORDINGS).await;

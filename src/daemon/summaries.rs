@@ -162,7 +162,7 @@ impl Summaries {
     }
 
     /// Takes the ends that have come, and what the ports have shown of them. Says whether the ports may show more.
-    fn note_ends(&self) -> bool {
+    pub fn note_ends(&self) -> bool {
         let (mut table, now) = (self.table.borrow_mut(), Timestamp::now());
         for (owner, end) in self.hub.ends.take() {
             let Some(key) = key(&owner) else { continue };
@@ -180,9 +180,10 @@ impl Summaries {
             let recent = history.ends.iter_mut().flatten().filter(|end| now.duration_since(end.at) < AROUND_AN_END);
             for end in recent.filter(|end| end.may_follow_an_error() && end.failed_qps == 0) {
                 let devices = processes.iter().filter(|process| process.pid == end.pid).flat_map(|it| &it.devices);
+                let has_device = devices.clone().next().is_some();
                 end.failed_qps =
                     devices.map(|it| watch.detector().failed_qps(it, end.at - AROUND_AN_END, end.at)).sum();
-                is_open |= end.failed_qps == 0;
+                is_open |= has_device && end.failed_qps == 0;
                 if end.failed_qps > 0 {
                     entry.due = Some(Time::default());
                     self.changed.notify_one();

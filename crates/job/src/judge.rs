@@ -178,12 +178,13 @@ fn what_is_missing(job: &WholeJob, condition: Condition) -> Vec<String> {
         _ => unwatched,
     };
     notes.extend(undecided.map(|part| format!("{}: {}", part.host(), part.why_undecided())));
-    if let (Some(size), unseen @ 1.., false) = (job.missing.size, job.missing.unseen, job.has_silent_node) {
+    if let (unseen @ 1.., false) = (job.missing.unseen, job.has_silent_node) {
+        let size = job.missing.size.map_or(String::new(), |size| format!(" {size}"));
         let where_else = match job.parts.iter().all(|part| part.report.summary.is_some()) {
             true => "are in no summary: a node's is missing, or they ended before they were found",
             false => "are on no node that was asked: name them all with --hosts",
         };
-        notes.push(format!("{unseen} of its {size} ranks {where_else}"));
+        notes.push(format!("{unseen} of its{size} ranks {where_else}"));
     }
     notes
 }

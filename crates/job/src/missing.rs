@@ -1,6 +1,6 @@
 //! The ranks that the launcher started, and that no node shows.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use super::part::Part;
 use model::units::Pid;
@@ -28,7 +28,12 @@ pub struct GoneRank<'a> {
 /// `is_scheduled`: the scheduler has named the nodes.
 pub fn find<'a>(parts: &[Part<'a>], is_scheduled: bool, all_answered: bool) -> Missing<'a> {
     let jobs = || parts.iter().filter_map(|part| Some((part, part.job?)));
-    let Some(size) = jobs().filter_map(|(_, job)| job.size).max() else { return Missing::default() };
+    let Some(size) = jobs().filter_map(|(_, job)| job.size).max() else {
+        return Missing {
+            unseen: if jobs().next().is_none() { gaps_among_ends(parts) } else { 0 },
+            ..Missing::default()
+        };
+    };
     let mut is_present = vec![false; size.min(MOST_RANKS) as usize];
     for rank in parts.iter().flat_map(|part| &part.ranks).filter_map(|process| process.rank) {
         is_present.get_mut(rank as usize).into_iter().for_each(|present| *present = true);
@@ -67,4 +72,11 @@ pub fn find<'a>(parts: &[Part<'a>], is_scheduled: bool, all_answered: bool) -> M
         missing.gone.extend((missing.gone.len() < MOST_NAMED).then_some(gone));
     }
     missing
+}
+
+/// For a job that ended before its size was noted: how many numbers below the highest rank's have no end.
+fn gaps_among_ends(parts: &[Part]) -> usize {
+    let ends = parts.iter().filter_map(|part| part.report.summary.as_ref()?.ends.as_ref()).flatten();
+    let numbers: BTreeSet<_> = ends.filter_map(|end| end.rank).collect();
+    numbers.last().map_or(0, |highest| *highest as usize + 1 - numbers.len())
 }

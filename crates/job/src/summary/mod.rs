@@ -298,7 +298,9 @@ impl Summary {
         let was_quiet = self.jobs.iter().any(|job| job.quiet);
         let has_just_lost_a_rank = has_fewer && last_end.is_some_and(|at| now.duration_since(at) < ENDING);
         let is_ending = is_same_run && has_just_lost_a_rank && !is_quiet && !was_quiet;
-        if !(is_ending || holds_a_hang && (has_fewer || !is_quiet)) {
+        // Ranks that are exiting are still listed, and their job no longer is.
+        let has_just_gone = is_same_run && job.is_none() && !self.jobs.is_empty();
+        if !(has_just_gone || is_ending || holds_a_hang && (has_fewer || !is_quiet)) {
             self.summary.last_seen = Some(now);
             self.jobs = job.into_iter().cloned().collect();
             let kept = |rank: &&Process| Process { kernel_qps: Vec::new(), coverage: None, ..(*rank).clone() };
@@ -416,6 +418,16 @@ mod tests {
         assert_eq!(kept(JobState::Waiting, false, 3), (true, 3, false));
         assert_eq!(kept(JobState::Waiting, true, 1), (true, 3, false));
         assert_eq!(kept(JobState::Working, false, 1), (false, 1, true));
+    }
+
+    #[test]
+    fn a_look_at_ranks_that_are_exiting_does_not_lose_the_jobs_size() {
+        let rank = serde_json::json!({"pid": 7, "uid": 1001, "visibility": "observed"});
+        let (rank, mut summary): (Process, _) = (serde_json::from_value(rank).unwrap(), after([]));
+        for job in [Some(&Job { size: Some(4), ..Job::default() }), None] {
+            summary.observe(Timestamp::UNIX_EPOCH, Duration::ZERO, job, &[&rank]);
+        }
+        assert_eq!(summary.jobs[0].size, Some(4));
     }
 
     #[test]

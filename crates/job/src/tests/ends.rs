@@ -63,6 +63,14 @@ fn ranks_that_were_asked_to_end_show_no_cancellation_while_another_may_have_died
 }
 
 #[test]
+fn a_gap_among_the_ranks_of_a_job_that_ended_before_it_was_judged_is_never_ok() {
+    let mut summary = ended(1, 10.0, json!(0));
+    summary["jobs"] = json!([]);
+    let found = verdict(&[summary]);
+    assert!(found.status == Status::Unknown && found.notes[0].starts_with("10 of its ranks are in no summary"));
+}
+
+#[test]
 fn the_schedulers_word_tells_a_cancellation_that_the_ranks_exit_codes_do_not() {
     let kind = |outcome| {
         let allocations = vec![Allocation { id: "9912".into(), offset: None, hosts: vec!["n1".into(), "n2".into()] }];

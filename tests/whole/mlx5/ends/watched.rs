@@ -44,7 +44,7 @@ fn start(nodes: u32, dir: &Path, variables: &str, config: &str) -> (Running, Tem
     let before = summaries(dir);
     let running = Running::start(command.arg(program("allreduce", home.path())).stdout(output));
     wait_for_line(home.path(), "reducing");
-    let is_new = |summary: &&Value| summary["processes"][0].is_object() && !before.contains(summary);
+    let is_new = |summary: &&Value| summary["jobs"][0]["size"] == nodes && !before.contains(summary);
     wait_for("the summaries", || (summaries(dir).iter().filter(is_new).count() == nodes as usize).then_some(()));
     (running, home)
 }
