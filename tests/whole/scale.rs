@@ -77,13 +77,14 @@ fn one_stall_among_many_streams_is_found_in_memory_and_confirmed_in_the_files() 
 }
 
 fn the_files_take_over(node: &Node, daemon: &Daemon, cause: &str) {
-    let reason = wait_for("the reason", || {
+    wait_for("the reason", || {
         let report = settled(daemon, 8, "vfs");
         process(&report, node.pid(0))["coverage"]["reason"].as_str().filter(|it| it.contains(cause)).map(String::from)
     });
     a_stall_and_its_end_are_reported(node, daemon, 3);
     let coverage = process(&daemon.dump(), node.pid(0))["coverage"].clone();
-    assert_eq!(json!([coverage["method"], coverage["reason"]]), json!(["vfs", reason]));
+    // Which file disagrees first can differ from one try to the next.
+    assert!(coverage["method"] == "vfs" && coverage["reason"].as_str().unwrap().contains(cause), "{coverage}");
 }
 
 #[test]
