@@ -303,12 +303,13 @@ impl Summaries {
             entry.summary.ports.clone_from(&report.ports);
             // What ports gathered since the daemon started is not this job's. The epilog knows what is.
             entry.summary.ports.iter_mut().for_each(|port| port.growth.clear());
-            let has_state = |summary: &Summary| summary.jobs.iter().any(|job| job.state != JobState::Unknown);
-            let had_state = has_state(&entry.summary);
+            let has_traffic = |summary: &Summary| summary.jobs.iter().any(|job| job.state == JobState::Communicating);
+            // The first picture is of ranks that are starting, so a better one is saved without delay.
+            let had_traffic = has_traffic(&entry.summary) || entry.summary.summary.watched_s > 60.0;
             entry.summary.observe(report.time, covered, job, &ranks);
             let troubled = entry.summary.summary.stalls.iter().any(|stall| stall.outcome.is_none());
             entry.save_by(match () {
-                _ if before == 0 || !had_state && has_state(&entry.summary) => now,
+                _ if before == 0 || !had_traffic && has_traffic(&entry.summary) => now,
                 _ if troubled => now + self.period() / 2,
                 _ => now + SAVE_EVERY,
             });

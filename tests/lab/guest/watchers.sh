@@ -23,9 +23,10 @@ start_watchers() {
     local watcher files
     mkdir /tmp/watcher
     mkfifo /tmp/watcher/silence
-    # Emulation makes all work tens of times dearer, so the default budget would set the pace.
-    printf '[watch]\ncpu_budget = 100\n' >/tmp/watcher/direct.toml
-    printf '[watch]\ncpu_budget = 100\ndirect = false\n' >/tmp/watcher/vfs.toml
+    # Emulation makes all work tens of times dearer, so the default budget would set the pace, and inquiries
+    # would starve the scenarios.
+    printf 'job.inquire = false\n[watch]\ncpu_budget = 100\n' >/tmp/watcher/direct.toml
+    printf 'job.inquire = false\n[watch]\ncpu_budget = 100\ndirect = false\n' >/tmp/watcher/vfs.toml
     for watcher in "${WATCHERS[@]}"; do
         files=/tmp/watcher/$watcher
         qpwatch daemon --config "$files.toml" --socket "$files.sock" --state-dir "$files.state" \

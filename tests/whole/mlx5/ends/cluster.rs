@@ -68,6 +68,15 @@ impl Cluster {
         Job { id, dir }
     }
 
+    /// The first picture in a summary can be of a rank that has yet to publish its queues.
+    pub fn wait_for_summaries_of_its_traffic(&self, job: &Job) {
+        for node in 1..=NODES {
+            let file = self.path(&format!("node{node}/lib/qpwatch/jobs/{}/node{node}.{OWNER}.json", job.id));
+            let has_traffic = |summary: &Value| summary["jobs"][0]["state"] == "communicating";
+            wait_for("its summary", || serde_json::from_slice(&fs::read(&file).ok()?).ok().filter(has_traffic));
+        }
+    }
+
     pub fn pid_on(&self, node: u32) -> u64 {
         self.dump(node)["processes"][0]["pid"].as_u64().unwrap()
     }

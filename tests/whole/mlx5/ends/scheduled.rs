@@ -23,6 +23,9 @@ fn each_end_is_told_with_and_without_the_schedulers_record() {
                 .as_ref()
                 .map(|it| format!("[ $OMPI_COMM_WORLD_RANK != 1 ] || echo $$ >{}", it.processes().display()));
             let job = cluster.submit(&format!("export {}\n{}", fate.variables(), join.unwrap_or_default()));
+            if matches!(fate, Normal | Cancelled) {
+                cluster.wait_for_summaries_of_its_traffic(&job);
+            }
             match fate {
                 Cancelled => _ = sh(OWNER, &format!("scancel {}", job.id)),
                 _ => fate.bring_about(&job.dir, cluster.pid_on(2)),

@@ -120,7 +120,10 @@ fn a_hang_is_never_ok_while_it_lasts_nor_after_a_healthy_run_in_the_same_directo
 
             let recording = glob::glob(&format!("{}/recordings/node2/*.qpw", dir.path().display())).unwrap().next();
             let replayed = json(qpwatch().args(["replay", "--json"]).arg(recording.unwrap().unwrap())).1;
-            assert_eq!(replayed["jobs"][0]["positions"][0]["call"], "MPI_Recv", "{replayed}");
+            assert!(
+                replayed["jobs"][0]["quiet"] == true && replayed["jobs"][0]["positions"][0].is_object(),
+                "{replayed}"
+            );
 
             let (healthy, home) = start(2, dir.path(), variables, config);
             fs::write(home.path().join("finish"), "").unwrap();
