@@ -34,7 +34,7 @@ use model::report::Workload;
 
 /// How long a stop waits for a disk, and then for the journal.
 const LAST_WRITES: Duration = Duration::from_secs(3);
-/// How long a watcher waits for its ranks' ends to be noticed, and then for the tasks that save them.
+/// How long a watcher waits at its end: for its ranks to be missed, for the ports' next reading, and for recordings.
 const LAST_SEARCH: Duration = Duration::from_millis(1500);
 const LAST_PORT_READING: Duration = Duration::from_secs(2);
 const LAST_RECORDINGS: Duration = Duration::from_millis(100);

@@ -12,7 +12,7 @@ use crate::config::Config;
 use crate::summary_store::Store;
 use job::summary::{Remembered, Summary};
 use model::report::workload::whole_array;
-use model::report::{Job, JobState, OtherProcess, Report, Workload};
+use model::report::{OtherProcess, Report, Workload};
 use node::discovery::others;
 
 const DAEMONS_TIME: Duration = Duration::from_secs(5);
@@ -65,8 +65,7 @@ impl Question<'_> {
     /// Finding them takes seconds, and they matter only to a job that may be hung.
     fn other_processes(&self, report: &Report) -> Vec<OtherProcess> {
         let is_about_a_turn = self.notice.is_some_and(|notice| !matches!(notice.purpose, Purpose::Inquire { .. }));
-        let moves = |job: &Job| matches!(job.state, JobState::Communicating | JobState::Working);
-        if is_about_a_turn || !report.jobs.is_empty() && report.jobs.iter().all(moves) {
+        if is_about_a_turn || !report.jobs.is_empty() && report.jobs.iter().all(|job| job.state.is_moving()) {
             return Vec::new();
         }
         let is_wanted = |owner: &Workload| match self.id {

@@ -80,7 +80,7 @@ impl Finding {
             is_early,
             hung: verdict.hung,
             certain: verdict.certain,
-            moves: !verdict.hung && verdict.shows_a_moving_rank(),
+            moves: !verdict.hung && verdict.state.is_moving(),
             waited_s: verdict.waited_s.unwrap_or_default(),
             nodes: verdict.nodes + verdict.silent.len() as u64,
             message: parts.join("; "),

@@ -30,7 +30,7 @@ pub enum Purpose {
     TakeTurn {
         turn: String,
     },
-    /// The same, but it only wants to know who is.
+    /// The sender asks which node runs that action, and claims nothing.
     AskTurn {
         turn: String,
     },

@@ -87,7 +87,7 @@ fn trouble(
     let raised = evidence.reports.iter().find_map(|report| report.summary.as_ref()?.hang.clone());
     let verdict = job::merge(Evidence { uid: Some(run[0].uid), ..evidence }, settings)?;
     let is_transport_end = verdict.end.as_ref().is_some_and(|end| end.kind == EndKind::Transport);
-    let was_stuck = verdict.stuck > 0 && !verdict.shows_a_moving_rank() && verdict.state != JobState::Suspended;
+    let was_stuck = verdict.stuck > 0 && !verdict.state.is_moving() && verdict.state != JobState::Suspended;
     let was_hung = verdict.hung || was_stuck && !is_transport_end;
     let since = raised.as_ref().map(|hang| hang.since).or(verdict.since.filter(|_| was_hung));
     let nodes = verdict.nodes + verdict.silent.len() as u64;

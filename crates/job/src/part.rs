@@ -170,8 +170,7 @@ impl<'a> Part<'a> {
         let Some((job, limit_s)) = self.job.zip(self.limit_s()).filter(|_| self.report.summary.is_none()) else {
             return true;
         };
-        matches!(job.state, JobState::Communicating | JobState::Working)
-            || job.progress_s.is_some_and(|it| it < limit_s)
+        job.state.is_moving() || job.progress_s.is_some_and(|it| it < limit_s)
     }
 
     /// What is missing, where it shows neither progress nor a hang.

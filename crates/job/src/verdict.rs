@@ -75,12 +75,6 @@ pub struct Verdict {
     pub tasks: Vec<Task>,
 }
 
-impl Verdict {
-    pub fn shows_a_moving_rank(&self) -> bool {
-        matches!(self.state, JobState::Communicating | JobState::Working)
-    }
-}
-
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct HostStall {
     pub host: String,

@@ -85,7 +85,7 @@ impl Schedule {
         self.leads()
     }
 
-    /// Another node's inquiry has come by. `has_precedence` is about that node.
+    /// Takes another node's inquiry. A leader gives way only if that node `has_precedence`.
     pub fn follow(&mut self, promised: Time, has_precedence: bool) {
         if has_precedence || !self.leads() {
             self.role = Role::Follower { promised };

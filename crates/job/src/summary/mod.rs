@@ -283,19 +283,19 @@ impl Summary {
         }
         let is_pictured = |rank: &&Process| self.processes.iter().any(|pictured| pictured.pid == rank.pid);
         let is_same_run = ranks.iter().any(is_pictured);
-        if !is_same_run && self.jobs.iter().any(|job| job.quiet) && self.open_silences().next().is_some() {
+        let was_quiet = self.jobs.iter().any(|job| job.quiet);
+        if !is_same_run && was_quiet && self.open_silences().next().is_some() {
             return;
         }
         // A daemon that was restarted raises no `resumed` for the silence of the one before it.
-        if job.is_some_and(|job| matches!(job.state, JobState::Communicating | JobState::Working)) {
+        if job.is_some_and(|job| job.state.is_moving()) {
             self.summary.hang = None;
             self.open_silences().for_each(|stall| stall.outcome = Some(EventKind::Resumed));
         }
-        let holds_a_hang = self.jobs.iter().any(|job| job.quiet) && self.open_silences().next().is_some();
+        let holds_a_hang = was_quiet && self.open_silences().next().is_some();
         let (has_fewer, is_quiet) =
             (ranks.len().min(MOST_PROCESSES) < self.processes.len(), job.is_some_and(|job| job.quiet));
         let last_end = self.summary.ends.iter().flatten().last().map(|end| end.at).max(self.summary.last_seen);
-        let was_quiet = self.jobs.iter().any(|job| job.quiet);
         let has_just_lost_a_rank = has_fewer && last_end.is_some_and(|at| now.duration_since(at) < ENDING);
         let is_ending = is_same_run && has_just_lost_a_rank && !is_quiet && !was_quiet;
         // Ranks that are exiting are still listed, and their job no longer is.

@@ -60,6 +60,12 @@ words! {
     JobState, "kebab-case" { Communicating, Working, Waiting, Suspended, #[default] Unknown }
 }
 
+impl JobState {
+    pub fn is_moving(self) -> bool {
+        matches!(self, Self::Communicating | Self::Working)
+    }
+}
+
 words! {
     /// How a process's queues are reached: UCX's tree in one of three ways, or libibverbs' own memory.
     #[schemars(rename = "Source")]
