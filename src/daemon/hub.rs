@@ -13,8 +13,9 @@ use super::journal::Journal;
 use crate::config::Config;
 use crate::pipeline::{Clock, Pipeline};
 use crate::watch::Watch;
-use model::report::{Event, EventKind, Finding, RankEnd, Report, Scope, Status, Workload};
+use model::report::{Event, EventKind, Finding, Report, Scope, Status};
 use model::units::Pid;
+use node::exits::Ended;
 
 /// How many batches a task may fall behind before it is told that it lagged.
 const BATCHES: usize = 1024;
@@ -33,7 +34,7 @@ pub struct Hub {
     /// Tells the keeper of summaries that there are more processes or queues than before.
     pub grown: Notify,
     /// The ends of processes that it has yet to take, and the word that there are some.
-    pub ends: RefCell<Vec<(Workload, RankEnd)>>,
+    pub ends: RefCell<Vec<Ended>>,
     pub has_ends: Notify,
     pub reader_pids: RefCell<Vec<Pid>>,
     pub(super) journal: Journal,

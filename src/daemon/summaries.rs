@@ -19,6 +19,7 @@ use crate::summary_store::Store;
 use job::summary::{Remembered, Stall, Summary};
 use model::report::{Event, EventKind, JobState, Scope, Visibility, Workload};
 use model::units::Time;
+use node::exits::Ended;
 use sys::dir::make_dir;
 
 const MOST_JOBS: usize = 256;
@@ -110,6 +111,8 @@ pub struct Summaries {
     table: RefCell<SummaryTable>,
     /// The jobs whose ranks have asked a watcher to watch them.
     opened: RefCell<Vec<Workload>>,
+    /// Processes that have just ended with an error, and whose ports may yet show that a QP had failed.
+    failed: RefCell<Vec<Ended>>,
     has_reloaded: Cell<bool>,
     changed: Notify,
     writing: Mutex<()>,
@@ -128,8 +131,8 @@ impl Summaries {
     }
 
     fn spawn(hub: Rc<Hub>, store: Store, own: bool) -> Rc<Self> {
-        let (table, opened, has_reloaded, changed, writing) = Default::default();
-        let this = Rc::new(Self { hub, store, own, table, opened, has_reloaded, changed, writing });
+        let (table, opened, failed, has_reloaded, changed, writing) = Default::default();
+        let this = Rc::new(Self { hub, store, own, table, opened, failed, has_reloaded, changed, writing });
         spawn_local(this.clone().follow());
         spawn_local(this.clone().follow_ends());
         spawn_local(this.clone().keep_saved());
@@ -163,34 +166,34 @@ impl Summaries {
 
     /// Takes the ends that have come, and what the ports have shown of them. Says whether the ports may show more.
     pub fn note_ends(&self) -> bool {
-        let (mut table, now) = (self.table.borrow_mut(), Timestamp::now());
-        for (owner, end) in self.hub.ends.take() {
-            let Some(key) = key(&owner) else { continue };
-            let entry = table.open(key, || Summary::new(owner, &self.hub.host(), end.at));
-            // A normal end goes to disk with the next look, unless the scheduler may kill this watcher before that.
-            if !end.is_normal() || !self.own {
-                entry.save_by(Time::default());
-                self.changed.notify_one();
-            }
-            entry.summary.note_end(end);
-        }
-        let (watch, mut is_open) = (self.hub.watch.borrow(), false);
-        for entry in table.entries.values_mut().filter(|entry| now.duration_since(entry.summary.time) < AROUND_AN_END) {
-            let Summary { summary: history, processes, .. } = &mut entry.summary;
-            let recent = history.ends.iter_mut().flatten().filter(|end| now.duration_since(end.at) < AROUND_AN_END);
-            for end in recent.filter(|end| end.may_follow_an_error() && end.failed_qps == 0) {
-                let devices = processes.iter().filter(|process| process.pid == end.pid).flat_map(|it| &it.devices);
-                let has_device = devices.clone().next().is_some();
-                end.failed_qps =
-                    devices.map(|it| watch.detector().failed_qps(it, end.at - AROUND_AN_END, end.at)).sum();
-                is_open |= has_device && end.failed_qps == 0;
-                if end.failed_qps > 0 {
-                    entry.due = Some(Time::default());
-                    self.changed.notify_one();
-                }
+        for ended in self.hub.ends.take() {
+            self.note_end(&ended);
+            if ended.may_have_had_a_qp_fail() {
+                self.failed.borrow_mut().push(ended);
             }
         }
-        is_open
+        let (watch, now, mut failed) = (self.hub.watch.borrow(), Timestamp::now(), self.failed.borrow_mut());
+        failed.retain(|Ended { owner, devices, end }| {
+            let on_device = |device: &String| watch.detector().failed_qps(device, end.at - AROUND_AN_END, end.at);
+            let failed_qps = devices.iter().map(on_device).sum();
+            if failed_qps > 0 {
+                self.change(owner, |summary| summary.note_failed_qps(end, failed_qps));
+            }
+            failed_qps == 0 && now.duration_since(end.at) < AROUND_AN_END
+        });
+        !failed.is_empty()
+    }
+
+    fn note_end(&self, Ended { owner, end, .. }: &Ended) {
+        let Some(key) = key(owner) else { return };
+        let mut table = self.table.borrow_mut();
+        let entry = table.open(key, || Summary::new(owner.clone(), &self.hub.host(), end.at));
+        entry.summary.note_end(end.clone());
+        // A normal end goes to disk with the next look, unless the scheduler may kill this watcher before that.
+        if !end.is_normal() || !self.own {
+            entry.save_by(Time::default());
+            self.changed.notify_one();
+        }
     }
 
     async fn follow_ends(self: Rc<Self>) {

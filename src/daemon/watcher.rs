@@ -124,7 +124,7 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
 /// Admits ranks, and returns when all of them have exited.
 async fn ranks_last(listener: tokio::net::UnixListener, note_job: impl Fn(Pid)) {
     let mut ranks = Ranks::default();
-    let mut joining = JoinSet::new();
+    let mut joining = JoinSet::<Option<(Rank, UnixStream)>>::new();
     let mut looks = tokio::time::interval(EXIT_POLL);
     // On a busy node the first look can come before the first rank's connection is noticed.
     let mut earliest_end = Instant::now() + JOIN_WAIT;
@@ -133,9 +133,13 @@ async fn ranks_last(listener: tokio::net::UnixListener, note_job: impl Fn(Pid)) 
         tokio::select! {
             biased;
             Some(joined) = joining.join_next() => {
-                let rank: Option<Rank> = joined.ok().flatten();
-                rank.iter().for_each(|rank| note_job(rank.pid));
-                ranks.add(rank);
+                if let Ok(Some((rank, mut stream))) = joined {
+                    // The rank executes its command once it is answered, and shows no environment while it does.
+                    note_job(rank.pid);
+                    if stream.write_all(b"\n").is_ok() {
+                        ranks.add(rank);
+                    }
+                }
                 earliest_end = Instant::now();
             }
             _ = looks.tick() => {
@@ -148,7 +152,7 @@ async fn ranks_last(listener: tokio::net::UnixListener, note_job: impl Fn(Pid)) 
                 // Another user's connection must not keep the watcher waiting.
                 let is_ours = |stream: &UnixStream| socket::peer(stream).is_ok_and(|peer| peer.uid == own_uid());
                 if let Some(stream) = stream.into_std().ok().filter(is_ours) {
-                    joining.spawn(Rank::admit(stream));
+                    joining.spawn(Rank::receive(stream));
                 }
             }
         }
@@ -160,8 +164,7 @@ async fn ranks_last(listener: tokio::net::UnixListener, note_job: impl Fn(Pid)) 
 struct Ranks(Vec<Rank>);
 
 impl Ranks {
-    fn add(&mut self, rank: Option<Rank>) {
-        let Some(mut rank) = rank else { return };
+    fn add(&mut self, mut rank: Rank) {
         if self.streams().count() >= MAX_STREAMS {
             rank.stderr = None;
         }
@@ -196,14 +199,14 @@ struct Rank {
 }
 
 impl Rank {
-    async fn admit(stream: UnixStream) -> Option<Self> {
+    /// Also gives back the stream, on which the rank waits for its answer.
+    async fn receive(stream: UnixStream) -> Option<(Self, UnixStream)> {
         let pid = Pid(socket::peer(&stream).ok()?.pid as u32);
         let started = Stat::read(pid)?.start;
         let stream = tokio::net::UnixStream::from_std(stream).ok()?;
         let receiving = stream.async_io(Interest::READABLE, || receive_stderr(&stream));
         let stderr = tokio::time::timeout(JOIN_WAIT, receiving).await.ok()?.ok()?;
-        stream.into_std().ok()?.write_all(b"\n").ok()?;
-        Some(Self { pid, started, stderr })
+        Some((Self { pid, started, stderr }, stream.into_std().ok()?))
     }
 
     fn lives(&self) -> bool {

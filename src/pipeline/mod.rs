@@ -20,9 +20,10 @@ use crate::recording::recent::Recent;
 use crate::watch::{Input, Planner, Watch};
 use detect::Rules;
 use model::evidence::Evidence;
-use model::report::{Event, RankEnd, Workload};
+use model::report::Event;
 use model::units::{Pid, Span, Time};
 use node::discovery::Search;
+use node::exits::Ended;
 use node::ports;
 use sys::thread_cpu_time;
 
@@ -34,7 +35,7 @@ pub struct Pipeline {
     /// The evidence of the last moments, from which a stall's recording is cut.
     pub recent: Rc<RefCell<Recent>>,
     /// The processes that ended during the last step.
-    pub ends: Vec<(Workload, RankEnd)>,
+    pub ends: Vec<Ended>,
     supervisor: Supervisor,
     /// Gets all evidence in place of `recent`.
     tap: Option<Tap>,
@@ -122,6 +123,9 @@ impl Pipeline {
             self.planner.forget_node_requests();
         }
         self.ends = gathered.ends;
+        if self.ends.iter().any(Ended::may_have_had_a_qp_fail) {
+            self.planner.note_failed_process();
+        }
         let events = self.take_inputs(now, gathered.inputs);
         let orders = self.planner.orders(now, self.watch.borrow().detector());
         self.planned = self.planner.next_deadline(now);

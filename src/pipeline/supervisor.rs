@@ -10,10 +10,11 @@ use crate::reader::protocol::{Reply, Request};
 use crate::watch::{Input, Order};
 use model::evidence::{Evidence, ProcId};
 use model::observation::Trouble;
-use model::report::{Finding, RankEnd, Workload};
+use model::report::Finding;
 use model::units::{Pid, Time};
 use node::activity::is_frozen;
 use node::discovery::{Findings, Ids, Key, Search, Target};
+use node::exits::Ended;
 use sources::ReadResult;
 
 /// A reader with work in hand that says nothing for this long may have been stopped.
@@ -46,7 +47,7 @@ pub struct Supervisor {
 pub struct Gathered {
     /// Each with the CPU time that it took.
     pub inputs: Vec<(Input, Duration)>,
-    pub ends: Vec<(Workload, RankEnd)>,
+    pub ends: Vec<Ended>,
     pub node_reader_replaced: bool,
 }
 
@@ -141,7 +142,7 @@ impl Supervisor {
         (slot.expected, slot.extensions) = ((!slot.awaited.is_empty()).then_some(now), 0);
         match reply {
             Reply::Input(input, cost) if wanted => self.gathered.inputs.push((input, cost.min(DEAREST_READ))),
-            Reply::Ended(owner, end) if wanted => self.gathered.ends.push((owner, end)),
+            Reply::Ended(ended) if wanted => self.gathered.ends.push(ended),
             Reply::Findings(findings) if wanted => self.take_findings(findings),
             _ => {}
         }

@@ -31,7 +31,7 @@ pub fn serve(mut wire: Wire) -> anyhow::Result<()> {
         let outbox = wire.outbox.clone();
         move |evidence| tell(&outbox, evidence, Duration::ZERO)
     });
-    let exits = follow_exits(wire.outbox.clone(), searches.clone(), ports.clone())?;
+    let exits = follow_exits(wire.outbox.clone(), searches.clone())?;
     spawn({
         let (outbox, searching, searches) = (wire.outbox.clone(), searching.clone(), searches.clone());
         let calls = calls.clone();
@@ -89,26 +89,13 @@ pub fn serve(mut wire: Wire) -> anyhow::Result<()> {
     }
 }
 
-/// After an abnormal end, the node is searched and its ports are read at once: the job's epilog may be about to ask.
-fn follow_exits(
-    outbox: Outbox,
-    search_now: mpsc::Sender<Option<Search>>,
-    ports: PortService,
-) -> std::io::Result<Exits> {
-    const SHORTEST_GAP: Duration = Duration::from_secs(1);
-
-    let last_reading = Mutex::new(None::<Instant>);
-    Exits::start(move |owner, end| {
-        let (is_normal, may_follow_an_error) = (end.is_normal(), end.may_follow_an_error());
-        outbox.send(&Reply::Ended(owner, end));
+/// After an abnormal end, the node is searched at once: the job's epilog may be about to ask.
+fn follow_exits(outbox: Outbox, search_now: mpsc::Sender<Option<Search>>) -> std::io::Result<Exits> {
+    Exits::start(move |ended| {
+        let is_normal = ended.end.is_normal();
+        outbox.send(&Reply::Ended(ended));
         if !is_normal {
             let _ = search_now.send(None);
-        }
-        let mut last_reading = lock(&last_reading);
-        if may_follow_an_error && last_reading.is_none_or(|time| time.elapsed() >= SHORTEST_GAP) {
-            *last_reading = Some(Instant::now());
-            let ports = ports.clone();
-            let _ = spawn(move || ports.read());
         }
     })
 }

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::watch::{Input, Order};
 use model::evidence::ProcId;
-use model::report::{RankEnd, Workload};
 use node::discovery::{Address, Findings, Search};
+use node::exits::Ended;
 
 /// A listing of the most queues that a process may have fits, with a sample of each.
 const LARGEST_MESSAGE: usize = 32 << 20;
@@ -31,7 +31,7 @@ pub enum Reply {
     /// From the node reader, whenever they change.
     Findings(Findings),
     /// From the node reader, as soon as it knows.
-    Ended(Workload, RankEnd),
+    Ended(Ended),
     /// The reader runs, though it has nothing to say yet.
     Beat,
 }

@@ -15,6 +15,8 @@ use crate::config::WatchSettings;
 
 /// A check waits for an answer that is this late, as its process may be about to turn out unresponsive.
 const LATE: Duration = Duration::from_millis(500);
+/// However many processes fail, the ports are read for them no more often than this.
+const BETWEEN_READINGS_FOR_FAILURES: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Order {
@@ -30,11 +32,20 @@ pub struct Planner {
     scheduler: Scheduler,
     direct: bool,
     node_needs_are_stale: bool,
+    /// A process has failed since the ports were last read for that reason, and the earliest time to do so again.
+    has_new_failure: bool,
+    next_reading_for_failure: Time,
 }
 
 impl Planner {
     pub fn new(rules: &Rules, settings: &WatchSettings) -> Self {
-        Self { scheduler: Scheduler::new(pacing(rules, settings)), direct: settings.direct, node_needs_are_stale: true }
+        Self {
+            scheduler: Scheduler::new(pacing(rules, settings)),
+            direct: settings.direct,
+            node_needs_are_stale: true,
+            has_new_failure: false,
+            next_reading_for_failure: Time::default(),
+        }
     }
 
     pub fn configure(&mut self, rules: &Rules, settings: &WatchSettings) {
@@ -103,6 +114,12 @@ impl Planner {
         }
     }
 
+    /// A process has ended with an error. Only the ports' counters can still show that a QP of it ran out of retries,
+    /// and its job's summary may be taken before their next routine reading.
+    pub fn note_failed_process(&mut self) {
+        self.has_new_failure = true;
+    }
+
     /// Takes the CPU time that no read accounts for.
     pub fn charge_overhead(&mut self, cost: Duration, during: Duration) {
         self.scheduler.charge_overhead(cost, during);
@@ -121,6 +138,10 @@ impl Planner {
     pub fn orders(&mut self, now: Time, detector: &Detector) -> Vec<Order> {
         if std::mem::take(&mut self.node_needs_are_stale) {
             self.scheduler.set_node_needs(detector.node_needs());
+        }
+        if self.has_new_failure && now >= self.next_reading_for_failure {
+            (self.has_new_failure, self.next_reading_for_failure) = (false, now + BETWEEN_READINGS_FOR_FAILURES);
+            self.scheduler.reschedule(&Task::Ports, now);
         }
         let (rules, direct) = (detector.rules(), self.direct);
         let request =
@@ -155,7 +176,8 @@ impl Planner {
 
     /// When to ask for orders again, if no input comes before.
     pub fn next_deadline(&self, now: Time) -> Option<Time> {
-        self.scheduler.next_deadline(now)
+        let for_failure = self.has_new_failure.then_some(self.next_reading_for_failure);
+        self.scheduler.next_deadline(now).into_iter().chain(for_failure).min()
     }
 
     /// For a check whose interval is over: whether an answer is under way that could change the report.

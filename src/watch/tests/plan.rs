@@ -28,6 +28,19 @@ fn an_idle_queue_costs_one_file_a_look() {
 }
 
 #[test]
+fn the_ports_are_read_as_soon_as_a_process_fails_but_only_once_a_second() {
+    let readings = |rig: &mut Rig| rig.orders.drain(..).filter(|order| *order == Order::Ports).count();
+    let mut rig = node(WatchSettings::default(), 1);
+    rig.run(1.0);
+    readings(&mut rig);
+    rig.note_failed_process();
+    rig.run(0.05);
+    assert_eq!(readings(&mut rig), 1);
+    rig.run_with(10.0, Rig::note_failed_process);
+    assert_eq!(readings(&mut rig), 10);
+}
+
+#[test]
 fn what_was_never_read_is_unknown_and_the_budget_holds() {
     let mut rig = node(frugal(false), 1000);
     rig.run(2.0);

@@ -201,6 +201,10 @@ impl Rig {
         self.inputs.push((self.now, input));
     }
 
+    pub fn note_failed_process(&mut self) {
+        self.planner.note_failed_process();
+    }
+
     pub fn become_a_check(&mut self, length: Span) {
         self.watch.rules_mut().check = Some(length);
         self.planner.configure(self.watch.detector().rules(), &self.settings);

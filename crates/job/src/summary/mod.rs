@@ -1,11 +1,11 @@
 //! What one node remembers of one job. It reads like a report, with the job's history added.
 
 mod hang;
+mod observe;
 pub(super) mod stored;
 
 use std::collections::HashSet;
 use std::fmt::Write;
-use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
 use schemars::JsonSchema;
@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 pub use self::hang::{ActionTaken, Hang};
 use super::groups::{self, Member};
 use model::report::{
-    Activity, Cause, Event, EventKind, Job, JobState, Peer, Port, Process, RankEnd, SCHEMA, Visibility, Workload, text,
+    Activity, Cause, Event, EventKind, Job, Peer, Port, Process, RankEnd, SCHEMA, Visibility, Workload, text,
 };
 use model::units::{Pid, QpNum, Span};
 
@@ -22,8 +22,6 @@ use model::units::{Pid, QpNum, Span};
 pub const VERSION: u32 = 1;
 const MOST_STALLS: usize = 200;
 const MOST_PROCESSES: usize = 1024;
-/// For this long after a rank has ended, the others are taken to be ending too.
-const ENDING: SignedDuration = SignedDuration::from_secs(60);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(from = "stored::Summary", into = "stored::Summary")]
@@ -122,15 +120,13 @@ impl Stall {
         self.outcome.is_some_and(EventKind::is_recovery)
     }
 
+    fn is_open_silence(&self) -> bool {
+        self.kind == EventKind::Quiet && self.outcome.is_none()
+    }
+
     fn last_until(&mut self, time: Timestamp) {
         self.stalled_s = self.stalled_s.max(tenths(time.duration_since(self.since).as_secs_f64()));
     }
-}
-
-/// Whether it has QPs, and each is shown to be idle or to move.
-fn is_healthy(rank: &Process) -> bool {
-    let healthy = rank.counts.idle + rank.counts.active;
-    rank.visibility == Visibility::Observed && healthy > 0 && healthy == rank.counts.total()
 }
 
 /// The counters of a port that grew, if any did.
@@ -231,8 +227,15 @@ impl Summary {
         ends.push(end);
     }
 
+    /// Adds to an end that was noted how many QPs on its adapters ran out of retries.
+    pub fn note_failed_qps(&mut self, of: &RankEnd, failed_qps: u64) {
+        if let Some(end) = self.summary.ends.iter_mut().flatten().find(|end| *end == of) {
+            end.failed_qps = failed_qps;
+        }
+    }
+
     fn open_silences(&mut self) -> impl Iterator<Item = &mut Stall> {
-        self.summary.stalls.iter_mut().filter(|stall| stall.kind == EventKind::Quiet && stall.outcome.is_none())
+        self.summary.stalls.iter_mut().filter(|stall| stall.is_open_silence())
     }
 
     /// No event ends a QP's error. A job that goes on without the QP no longer waits for it.
@@ -248,64 +251,6 @@ impl Summary {
         let is_pause =
             |stall: &Stall| stall.kind == EventKind::Unresponsive && stall.activity == Some(Activity::Stopped);
         self.summary.stalls.retain(|stall| !(is_pause(stall) && stall.recovered()));
-    }
-
-    /// Takes a look at the job, which stands for the `covered` time since the previous one.
-    /// While its ranks end, the picture of them from before is kept. So is that of a hang, until those ranks move again.
-    pub fn observe(&mut self, now: Timestamp, covered: Duration, job: Option<&Job>, ranks: &[&Process]) {
-        self.time = now;
-        if ranks.iter().any(|rank| rank.visibility == Visibility::Observed) {
-            self.summary.watched_s = tenths(self.summary.watched_s + covered.as_secs_f64());
-        }
-        for stall in self.summary.stalls.iter_mut().filter(|stall| stall.outcome.is_none()) {
-            match stall.pid.map(|pid| ranks.iter().find(|rank| rank.pid == pid)) {
-                Some(None) => {}
-                // Its recovery had no event if the daemon was away.
-                Some(Some(rank)) if stall.path.is_some() && is_healthy(rank) => {
-                    stall.outcome = Some(EventKind::Recovered)
-                }
-                Some(Some(rank)) if stall.kind == EventKind::Unresponsive && is_healthy(rank) => {
-                    stall.outcome = Some(EventKind::Responsive)
-                }
-                // Its tree can fall silent before it is seen to be stopped.
-                Some(Some(rank))
-                    if stall.kind == EventKind::Unresponsive && rank.activity == Some(Activity::Stopped) =>
-                {
-                    stall.activity = rank.activity;
-                    stall.last_until(now);
-                }
-                _ => stall.last_until(now),
-            }
-        }
-        self.drop_pauses();
-        if job.is_some_and(|job| job.state == JobState::Communicating) {
-            self.end_qp_errors(now);
-        }
-        let is_pictured = |rank: &&Process| self.processes.iter().any(|pictured| pictured.pid == rank.pid);
-        let is_same_run = ranks.iter().any(is_pictured);
-        let was_quiet = self.jobs.iter().any(|job| job.quiet);
-        if !is_same_run && was_quiet && self.open_silences().next().is_some() {
-            return;
-        }
-        // A daemon that was restarted raises no `resumed` for the silence of the one before it.
-        if job.is_some_and(|job| job.state.is_moving()) {
-            self.summary.hang = None;
-            self.open_silences().for_each(|stall| stall.outcome = Some(EventKind::Resumed));
-        }
-        let holds_a_hang = was_quiet && self.open_silences().next().is_some();
-        let (has_fewer, is_quiet) =
-            (ranks.len().min(MOST_PROCESSES) < self.processes.len(), job.is_some_and(|job| job.quiet));
-        let last_end = self.summary.ends.iter().flatten().last().map(|end| end.at).max(self.summary.last_seen);
-        let has_just_lost_a_rank = has_fewer && last_end.is_some_and(|at| now.duration_since(at) < ENDING);
-        let is_ending = is_same_run && has_just_lost_a_rank && !is_quiet && !was_quiet;
-        // Ranks that are exiting are still listed, and their job no longer is.
-        let has_just_gone = is_same_run && job.is_none() && !self.jobs.is_empty();
-        if !(has_just_gone || is_ending || holds_a_hang && (has_fewer || !is_quiet)) {
-            self.summary.last_seen = Some(now);
-            self.jobs = job.into_iter().cloned().collect();
-            let kept = |rank: &&Process| Process { kernel_qps: Vec::new(), coverage: None, ..(*rank).clone() };
-            self.processes = ranks.iter().take(MOST_PROCESSES).map(kept).collect();
-        }
     }
 
     /// The summary in one line, for the journal.
@@ -350,102 +295,4 @@ impl Summary {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn event(kind: EventKind, second: i64, qp: u32) -> Event {
-        let time = Timestamp::from_second(second).unwrap();
-        let (pid, qp_num, path) = (Some(Pid(7)), Some(QpNum(qp)), Some(format!("/ep/{qp}")));
-        Event { pid, qp_num, path, rank: Some(3), stalled_s: Some(10.0), ..Event::new(kind, time, "n1", String::new()) }
-    }
-
-    fn after(events: impl IntoIterator<Item = Event>) -> Summary {
-        let owner = Workload { uid: 1001, job: Some("9912".into()), ..Workload::default() };
-        let mut summary = Summary::new(owner, "n1", Timestamp::UNIX_EPOCH);
-        events.into_iter().for_each(|event| summary.note(&event));
-        summary
-    }
-
-    #[test]
-    fn a_stall_that_is_confirmed_and_reported_again_stays_one_stall() {
-        use EventKind::*;
-        let summary = after([event(Unconfirmed, 20, 1), event(Stuck, 30, 1), event(Stuck, 50, 1), event(Gone, 70, 1)]);
-        assert_eq!(
-            summary.line(),
-            "job 9912 of uid 1001 on n1: watched for 0 s of 70 s; 1 stall; stuck QP 0x1 of rank 3 for 60 s from 1970-01-01T00:00:10Z"
-        );
-    }
-
-    #[test]
-    fn a_stall_whose_end_had_no_event_is_over_once_its_rank_is_shown_healthy() {
-        let mut summary = after([event(EventKind::Stuck, 20, 1)]);
-        let mut recovered = |counts| {
-            let rank = serde_json::json!({"pid": 7, "uid": 1001, "visibility": "observed"});
-            let rank = Process { counts, ..serde_json::from_value(rank).unwrap() };
-            summary.observe(Timestamp::from_second(60).unwrap(), Duration::ZERO, None, &[&rank]);
-            summary.summary.stalls[0].recovered()
-        };
-        let counts = |idle, suspect| model::report::Counts { idle, suspect, ..Default::default() };
-        assert_eq!([counts(0, 0), counts(3, 1), counts(4, 0)].map(&mut recovered), [false, false, true]);
-    }
-
-    #[test]
-    fn a_qps_error_is_over_once_the_job_communicates_again() {
-        let error = Event { path: None, stalled_s: None, ..event(EventKind::QpError, 20, 1) };
-        let mut summary = after([error.clone()]);
-        let mut is_over = |state| {
-            let job = Job { state, ..Job::default() };
-            summary.observe(Timestamp::from_second(60).unwrap(), Duration::ZERO, Some(&job), &[]);
-            summary.summary.stalls[0].recovered()
-        };
-        assert_eq!([JobState::Waiting, JobState::Communicating].map(&mut is_over), [false, true]);
-
-        let resumed = Event::new(EventKind::Resumed, Timestamp::from_second(30).unwrap(), "n1", String::new());
-        assert!(after([error, resumed]).summary.stalls[0].recovered());
-    }
-
-    #[test]
-    fn the_picture_of_a_hang_outlasts_a_restart_and_the_ranks_exits_but_not_new_progress() {
-        let mut summary = after([Event::new(EventKind::Quiet, Timestamp::UNIX_EPOCH, "n1", String::new())]);
-        let rank = serde_json::json!({"pid": 7, "uid": 1001, "visibility": "observed"});
-        let rank: Process = serde_json::from_value(rank).unwrap();
-        let mut kept = |state, quiet, ranks| {
-            let job = Job { state, quiet, ..Job::default() };
-            summary.observe(Timestamp::UNIX_EPOCH, Duration::ZERO, Some(&job), &vec![&rank; ranks]);
-            (summary.jobs[0].quiet, summary.processes.len(), summary.summary.stalls[0].recovered())
-        };
-        assert_eq!(kept(JobState::Waiting, true, 3), (true, 3, false));
-        assert_eq!(kept(JobState::Waiting, false, 3), (true, 3, false));
-        assert_eq!(kept(JobState::Waiting, true, 1), (true, 3, false));
-        assert_eq!(kept(JobState::Working, false, 1), (false, 1, true));
-    }
-
-    #[test]
-    fn a_look_at_ranks_that_are_exiting_does_not_lose_the_jobs_size() {
-        let rank = serde_json::json!({"pid": 7, "uid": 1001, "visibility": "observed"});
-        let (rank, mut summary): (Process, _) = (serde_json::from_value(rank).unwrap(), after([]));
-        for job in [Some(&Job { size: Some(4), ..Job::default() }), None] {
-            summary.observe(Timestamp::UNIX_EPOCH, Duration::ZERO, job, &[&rank]);
-        }
-        assert_eq!(summary.jobs[0].size, Some(4));
-    }
-
-    #[test]
-    fn a_hang_is_kept_until_the_job_resumes() {
-        let event = |kind, second| {
-            let blank = Event::new(kind, Timestamp::from_second(second).unwrap(), "n1", String::new());
-            Event { quiet_s: Some(300.0), ..blank }
-        };
-        let hung = after([event(EventKind::Quiet, 400), event(EventKind::Hung, 410)]).summary;
-        assert_eq!((hung.hang.unwrap().since.as_second(), hung.stalls.len()), (110, 1));
-        assert!(after([event(EventKind::Hung, 410), event(EventKind::Resumed, 500)]).summary.hang.is_none());
-    }
-
-    #[test]
-    fn at_the_limit_the_stall_that_lasts_displaces_one_that_recovered() {
-        let passing = (0..500).flat_map(|qp| [event(EventKind::Stuck, 20, qp), event(EventKind::Recovered, 21, qp)]);
-        let History { stalls, stalls_omitted, .. } = after(passing.chain([event(EventKind::Stuck, 90, 999)])).summary;
-        assert_eq!((stalls.len(), stalls_omitted), (200, 301));
-        assert_eq!(stalls.iter().find(|stall| !stall.recovered()).unwrap().qp_num, Some(QpNum(999)));
-    }
-}
+mod tests;

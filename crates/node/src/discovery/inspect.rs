@@ -75,7 +75,18 @@ pub struct Details {
 }
 
 impl Details {
-    pub fn read(pid: Pid, sysfs: &Path, job_variables: &[String], labelled: bool) -> Self {
+    /// `None` if the process exited or executed another program meanwhile. Its environment then reads as empty,
+    /// which would put it in another job.
+    pub fn read(pid: Pid, sysfs: &Path, job_variables: &[String], labelled: bool) -> Option<Self> {
+        // Once the main thread has exited, its files in /proc are empty.
+        let thread = live_thread(pid);
+        let image = || Stat::read(thread).filter(Stat::has_memory).map(|stat| stat.image);
+        let before = image()?;
+        let details = Self::read_through(thread, pid, sysfs, job_variables, labelled);
+        (image() == Some(before)).then_some(details)
+    }
+
+    fn read_through(thread: Pid, pid: Pid, sysfs: &Path, job_variables: &[String], labelled: bool) -> Self {
         let code = CodeMap::read(pid).ok();
         let has = |names: &[&str]| {
             code.as_ref().is_some_and(|code| {
@@ -84,8 +95,6 @@ impl Details {
         };
         let ucx = code.as_ref().map(|code| code.has(Library::is_ucx));
         let bridge_loaded = has(&["libqpwatch_bridge"]);
-        // Once the main thread has exited, its files in /proc are empty.
-        let thread = live_thread(pid);
         let open = open_devices(thread, sysfs);
         let devices = device_names(&open, sysfs);
         let bridge = ucx != Some(false) && has_bridge_thread(pid);
@@ -207,14 +216,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_process_is_exiting_only_once_it_has_let_go_of_its_memory() {
+    fn a_process_that_has_let_go_of_its_memory_is_exiting_and_has_no_details() {
         let mut cat = std::process::Command::new("cat").stdin(std::process::Stdio::piped()).spawn().unwrap();
         let pid = Pid(cat.id());
+        let details = || Details::read(pid, Path::new("/nonexistent"), &[], true);
         assert!(!is_exiting(pid));
         drop(cat.stdin.take());
         let exit = rustix::process::WaitIdOptions::EXITED | rustix::process::WaitIdOptions::NOWAIT;
         rustix::process::waitid(rustix::process::WaitId::Pid(rustix::process::Pid::from_child(&cat)), exit).unwrap();
         assert!(is_exiting(pid));
+        assert_eq!(details(), None);
         cat.wait().unwrap();
     }
 }

@@ -92,7 +92,7 @@ pub struct ProcessTable {
     answers: (mpsc::Sender<Answer>, mpsc::Receiver<Answer>),
 }
 
-type Answer = (Pid, u64, Details);
+type Answer = (Pid, u64, Option<Details>);
 
 impl ProcessTable {
     pub fn new() -> Self {
@@ -225,12 +225,17 @@ impl ProcessTable {
             };
             let late = !awaited.remove(&pid);
             let Some(entry) = self.entries.get_mut(&pid).filter(|entry| entry.stat.start == start) else { continue };
+            entry.asked = false;
+            let Some(details) = details else {
+                (entry.due, changed) = (begun, changed || late);
+                continue;
+            };
             if details.labels.is_some() {
                 entry.launcher.get_or_insert_with(|| launcher(pid, &entry.stat));
             }
             changed |= late
                 || (details.may_be_reported() || entry.followed.is_some()) && entry.details.as_ref() != Some(&details);
-            (entry.details, entry.asked) = (Some(details), false);
+            entry.details = Some(details);
             // It was asked about before it was known to have a tree.
             if entry.lacks_labels() {
                 entry.due = begun;

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use nix::sys::signal::Signal;
 use rustix::event::epoll;
+use serde::{Deserialize, Serialize};
 
 use self::connector::Connector;
 use self::out_of_memory::OomCounters;
@@ -31,11 +32,25 @@ const MOST_PIDFDS: usize = 2048;
 /// In place of a pid, among the keys of the epoll descriptor.
 const CONNECTOR: u64 = 0;
 
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ended {
+    pub owner: Workload,
+    /// The RDMA devices that it was last seen to hold.
+    pub devices: Vec<String>,
+    pub end: RankEnd,
+}
+
+impl Ended {
+    pub fn may_have_had_a_qp_fail(&self) -> bool {
+        !self.devices.is_empty() && self.end.may_follow_an_error()
+    }
+}
+
 #[derive(Clone)]
 pub struct Exits {
     table: Arc<Mutex<Table>>,
     epoll: Arc<OwnedFd>,
-    tell: Arc<dyn Fn(Workload, RankEnd) + Send + Sync>,
+    tell: Arc<dyn Fn(Ended) + Send + Sync>,
 }
 
 #[derive(Default)]
@@ -46,17 +61,19 @@ struct Table {
     oom: OomCounters,
 }
 
+#[derive(Default)]
 struct Followed {
     start: u64,
     owner: Workload,
     rank: Option<u32>,
+    devices: Vec<String>,
     pidfd: Option<OwnedFd>,
     /// Its end has been told, and the search has yet to miss it.
     has_ended: bool,
 }
 
 impl Exits {
-    pub fn start(tell: impl Fn(Workload, RankEnd) + Send + Sync + 'static) -> std::io::Result<Self> {
+    pub fn start(tell: impl Fn(Ended) + Send + Sync + 'static) -> std::io::Result<Self> {
         let epoll = Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?);
         let this = Self { table: Arc::default(), epoll, tell: Arc::new(tell) };
         let listener = this.clone();
@@ -97,9 +114,13 @@ impl Exits {
                 table.oom.follow(pid, Instant::now());
                 let pidfd =
                     needs_pidfd.then(|| pidfd::open(pid)).flatten().filter(|pidfd| self.add(pidfd, pid.0.into()));
-                Followed { start: target.key.start, owner: Workload::default(), rank: None, pidfd, has_ended: false }
+                Followed { start: target.key.start, pidfd, ..Followed::default() }
             });
             (followed.owner, followed.rank) = (target.facts.owner.clone(), target.facts.rank);
+            // A program may close its devices between an error and its exit.
+            if !target.facts.devices.is_empty() {
+                followed.devices.clone_from(&target.facts.devices);
+            }
         }
     }
 
@@ -157,7 +178,7 @@ impl Exits {
             out_of_memory: table.oom.forget(pid, signal == Some(libc::SIGKILL)),
             failed_qps: 0,
         };
-        (self.tell)(followed.owner.clone(), end);
+        (self.tell)(Ended { owner: followed.owner.clone(), devices: followed.devices.clone(), end });
     }
 }
 

@@ -6,7 +6,7 @@ use super::*;
 use crate::discovery::Key;
 use model::evidence::Facts;
 
-fn target(child: &Child) -> Target {
+fn target(child: &Child, devices: &[&str]) -> Target {
     let pid = Pid(child.id());
     let facts = Facts {
         pid,
@@ -17,7 +17,7 @@ fn target(child: &Child) -> Target {
         as_rank: Default::default(),
         ucx: false,
         other_rdma: false,
-        devices: Vec::new(),
+        devices: devices.iter().map(ToString::to_string).collect(),
         ports: Vec::new(),
         stopped: false,
         access: Access::Nothing,
@@ -30,20 +30,22 @@ fn shell() -> Child {
 }
 
 #[test]
-fn an_end_is_told_once_with_its_status_or_signal() {
+fn an_end_is_told_once_with_its_status_or_signal_and_the_devices_last_held() {
     let (outbox, ends) = mpsc::channel();
-    let exits = Exits::start(move |_, end| outbox.send(end).unwrap()).unwrap();
+    let exits = Exits::start(move |ended| outbox.send(ended).unwrap()).unwrap();
     for (line, how) in [("exit 0", "exit status 0"), ("exit 3", "exit status 3"), ("kill -KILL $$", "SIGKILL")] {
         let mut child = shell();
-        exits.follow(&[target(&child)]);
+        for devices in [&[][..], &["mlx5_0"], &[]] {
+            exits.follow(&[target(&child, devices)]);
+        }
         writeln!(child.stdin.as_ref().unwrap(), "{line}").unwrap();
         let options = rustix::process::WaitIdOptions::EXITED | rustix::process::WaitIdOptions::NOWAIT;
         rustix::process::waitid(rustix::process::WaitId::Pid(rustix::process::Pid::from_child(&child)), options)
             .unwrap();
         exits.follow(&[]);
         child.wait().unwrap();
-        let told: Vec<_> = ends.try_iter().map(|end| (end.pid.0, end.rank, end.how())).collect();
-        assert_eq!(told, [(child.id(), Some(3), how.into())]);
+        let told: Vec<_> = ends.try_iter().map(|it| (it.end.pid.0, it.end.rank, it.end.how(), it.devices)).collect();
+        assert_eq!(told, [(child.id(), Some(3), how.into(), vec!["mlx5_0".into()])]);
     }
 }
 

@@ -65,8 +65,8 @@ fn each_end_is_told_from_the_watchers_summaries() {
             let dir = scratch();
             let (running, home) = start(NODES, dir.path(), fate.variables(), "");
             let on_node_2 = summaries(dir.path()).into_iter().find(|summary| summary["host"] == "node2").unwrap();
-            if matches!(fate, DroppedPackets | DroppedPacketsToUnknownPeers) {
-                // A stall is told from a pause by the traffic before it.
+            if matches!(fate, FailedQp | DroppedPackets | DroppedPacketsToUnknownPeers) {
+                // A rank is found before it opens its device, and a stall is told from a pause by earlier traffic.
                 let is_seen = |summary: &Value| summary["jobs"][0]["state"] == "communicating";
                 wait_for("its traffic", || summaries(dir.path()).iter().all(is_seen).then_some(()));
             }
