@@ -10,7 +10,10 @@ use model::units::Time;
 const SAMPLES_WITH_AN_INDEX: u32 = 3;
 /// Without an index, a healthy stream can show a stall's numbers again and again.
 const SAMPLES_WITHOUT_AN_INDEX: u32 = 12;
-const LATE_IN_A_RUN: Duration = Duration::from_millis(500);
+/// A run's samples are planned at this many in `stuck_after`. It breaks at a gap of two such steps.
+const SAMPLES_IN_A_RUN: u32 = 20;
+/// With a short `stuck_after`, a busy node could never keep to that.
+const GAP_ALWAYS_ALLOWED: Duration = Duration::from_secs(1);
 /// From this many times `stuck_after` on no run is asked for, so that a slow reader hides nothing.
 const RUN_GIVEN_UP: u32 = 6;
 /// The first sample and the latest three.
@@ -229,8 +232,7 @@ impl Stall {
 
     /// Adds the latest sample to the run, or starts a new run with it if it came late.
     pub fn extend_run(&mut self, stuck_after: Duration) {
-        let step = run_step(stuck_after);
-        let late = self.held - self.run.1 > step + LATE_IN_A_RUN.max(step / 2);
+        let late = self.held - self.run.1 > GAP_ALWAYS_ALLOWED.max(2 * run_step(stuck_after));
         self.run = (if late { self.held } else { self.run.0 }, self.held);
     }
 
@@ -329,5 +331,5 @@ impl Stall {
 }
 
 fn run_step(stuck_after: Duration) -> Duration {
-    stuck_after / SAMPLES_WITHOUT_AN_INDEX
+    stuck_after / SAMPLES_IN_A_RUN
 }

@@ -1,5 +1,7 @@
 //! What is read, and how much.
 
+use std::time::Duration;
+
 use fake_vfs::{SendQueue, Transport};
 
 use super::rig::{FILE_COST, Rig};
@@ -203,6 +205,28 @@ fn brief_stalls_of_many_verbs_queues_do_not_pass_for_a_long_one() {
         (0..queues).for_each(|at| _ = rig.change(at, |queue| queue.post(1, true)));
         rig.run(240.0);
         assert_eq!(rig.report().counts.stuck, queues as u64, "at {cpu_budget}%");
+    }
+}
+
+#[test]
+fn a_pause_of_a_second_between_two_verbs_stalls_is_seen_however_late_the_samples_come() {
+    for (delay_ms, stall_ms) in
+        (0..=700).step_by(100).flat_map(|delay| (6000..7000).step_by(100).map(move |it| (delay, it)))
+    {
+        let mut rig = node(WatchSettings { direct: false, ..WatchSettings::default() }, 0);
+        rig.add(1, Transport::RcVerbs);
+        rig.run(5.0);
+        let mut is_stalled = false;
+        rig.run_with(30.0, |rig| {
+            rig.now = rig.now + Duration::from_millis(delay_ms);
+            let should_stall = rig.now.0 % (stall_ms + 1000) < stall_ms;
+            match (std::mem::replace(&mut is_stalled, should_stall), should_stall) {
+                (false, true) => _ = rig.change(0, |queue| queue.post(1, true)),
+                (true, false) => rig.change(0, SendQueue::drain),
+                _ => {}
+            }
+        });
+        assert_eq!(rig.kinds(), [], "stalls of {stall_ms} ms, with each turn {delay_ms} ms late");
     }
 }
 
