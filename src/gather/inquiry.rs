@@ -6,12 +6,11 @@ use std::path::PathBuf;
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::notice::Notice;
+use super::notice::{Notice, Purpose};
 use super::{Query, saved};
 use crate::batch_system::{Scheduler, owners_record};
 use crate::config::Config;
 use job::evidence::Evidence;
-use job::hostlist::short_name;
 use job::print;
 use job::record::{Record, Stage};
 use model::report::text::count;
@@ -41,9 +40,11 @@ pub enum Outcome {
     OutOfReach,
     Answered {
         finding: Finding,
-        /// By the first of the job's nodes whose daemon has answered.
-        turn_holder: Option<String>,
+        /// Another node has raised `hung`, and goes on asking.
+        is_raised_elsewhere: bool,
     },
+    /// For a notice about an action's turn. The first of the job's nodes whose daemon has answered names its holder.
+    Turn { holder: Option<String> },
 }
 
 /// What a daemon needs of the verdict.
@@ -105,10 +106,10 @@ pub fn run(request: Request) -> anyhow::Result<Outcome> {
     let Request { notice, config, socket, latest_place } = request;
     let config = Config::load(config.as_deref())?;
     let record = running_record(&config, &notice)?;
-    let hosts = record.as_ref().map_or_else(|| vec![notice.from.clone()], Record::hosts);
-    let place = hosts.iter().position(|host| short_name(host) == short_name(&notice.from));
+    let spans_nodes = record.as_ref().is_some_and(|record| record.hosts().len() > 1);
+    let place = record.as_ref().map_or(Some(0), |record| record.place_of(&notice.from));
     let place = place.with_context(|| format!("it does not run on {} now", notice.from))?;
-    if hosts.len() > 1 && config.scheduler() != Scheduler::Slurm && config.job.launcher.is_none() {
+    if spans_nodes && config.scheduler() != Scheduler::Slurm && config.job.launcher.is_none() {
         return Ok(Outcome::OutOfReach);
     } else if place > latest_place {
         return Ok(Outcome::NotYet { place });
@@ -116,6 +117,7 @@ pub fn run(request: Request) -> anyhow::Result<Outcome> {
     // An array's id is also the raw id of one of its tasks, and would bring all the others.
     let name = record.as_ref().map_or(notice.owner.name(), |it| it.alias.clone().or(Some(it.id.clone())));
     let name = name.context("the job has no name")?;
+    let is_inquiry = matches!(notice.purpose, Purpose::Inquire { .. });
     let query = Query {
         id: name.parse().ok(),
         uid: Some(notice.owner.uid),
@@ -129,12 +131,15 @@ pub fn run(request: Request) -> anyhow::Result<Outcome> {
         notice: Some(notice),
         config,
     };
-    let evidence = if hosts.len() > 1 {
+    let evidence = if spans_nodes {
         query.gather()?
     } else {
         let here = saved::scan(&query.question(Some(&name)).answer()?);
         Evidence { id: Some(name), reports: here.reports, gaps: here.gaps, ..query.evidence() }
     };
-    let turn_holder = evidence.reports.iter().find_map(|report| report.turn_holder.clone());
-    Ok(Outcome::Answered { finding: Finding::of(evidence, &query.config.verdict_settings())?, turn_holder })
+    if !is_inquiry {
+        return Ok(Outcome::Turn { holder: evidence.reports.into_iter().find_map(|report| report.turn_holder) });
+    }
+    let is_raised_elsewhere = evidence.reports.iter().any(|report| report.has_raised_hung);
+    Ok(Outcome::Answered { finding: Finding::of(evidence, &query.config.verdict_settings())?, is_raised_elsewhere })
 }

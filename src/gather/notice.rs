@@ -41,8 +41,10 @@ pub enum Purpose {
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Reply {
-    /// The node that runs the action, or for an inquiry, that has already raised `hung`.
+    /// The node that runs the action.
     pub turn_holder: Option<String>,
+    /// For an inquiry: the node that replies has done so itself.
+    pub has_raised_hung: bool,
 }
 
 impl Notice {

@@ -3,10 +3,9 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::part::Part;
+use model::report::workload::MOST_RANKS;
 use model::units::Pid;
 
-/// As in discovery, which reads the size.
-const MOST_RANKS: u32 = 1 << 24;
 const MOST_NAMED: usize = 1000;
 
 #[derive(Default)]

@@ -31,11 +31,13 @@ pub struct NodeReport {
     #[serde(default)]
     pub ports: Vec<Port>,
     pub summary: Option<History>,
-    /// These two are only in a node's answer to `qpwatch job`.
+    /// These three are only in a node's answer to `qpwatch job`.
     #[serde(default)]
     pub others: Vec<OtherProcess>,
-    /// By this node's daemon: the node that runs an action for the job, or has raised its `hung`.
+    /// By this node's daemon: the node that runs an action for the job.
     pub turn_holder: Option<String>,
+    #[serde(default)]
+    pub has_raised_hung: bool,
     /// Part of it was not understood, and that part could bear on the verdict.
     #[serde(skip)]
     pub is_partial: bool,
@@ -59,6 +61,7 @@ impl From<Report> for NodeReport {
             summary: None,
             others: Vec::new(),
             turn_holder: None,
+            has_raised_hung: false,
             is_partial: false,
         }
     }

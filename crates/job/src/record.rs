@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use crate::hostlist::short_name;
 use model::report::Workload;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,6 +58,11 @@ impl Record {
         let mut seen = HashSet::new();
         let hosts = self.allocations.iter().flat_map(|allocation| &allocation.hosts);
         hosts.filter(|host| seen.insert(*host)).cloned().collect()
+    }
+
+    /// How many of the job's hosts come before this one, which may be given by its full or its short name.
+    pub fn place_of(&self, host: &str) -> Option<usize> {
+        self.hosts().iter().position(|listed| short_name(listed) == short_name(host))
     }
 
     /// Whether it has processes, stopped or not.

@@ -18,7 +18,6 @@ use crate::config::{Action, Config};
 use crate::daemon::hub::Hub;
 use crate::daemon::inquiries::{Inquiries, with_finding};
 use crate::daemon::summaries::Summaries;
-use job::hostlist::short_name;
 use job::record::{Record, Stage};
 use job::summary::ActionTaken;
 use model::report::{Event, EventKind, Workload, text};
@@ -162,7 +161,7 @@ fn confirm_job(config: &Config, event: &Event) -> anyhow::Result<Option<Record>>
     // A rank that an earlier run has left behind must not bring an action on the run that has replaced it.
     use EventKind::*;
     if matches!(event.event, Stuck | Unconfirmed | Unpolled | QpError | Unresponsive | Quiet | Hung) {
-        let here = record.hosts().iter().any(|host| short_name(host) == short_name(&event.host));
+        let here = record.place_of(&event.host).is_some();
         ensure!(here && record.stage != Stage::Ended, "the job does not run on {} now", event.host);
     }
     ensure!(event.event != Hung || record.stage == Stage::Running, "the job is suspended");

@@ -15,7 +15,6 @@ use crate::daemon::inquiries::Asker;
 use crate::gather::inquiry::Outcome;
 use crate::gather::notice::{Notice, Purpose};
 use crate::summary_store::Store;
-use job::hostlist::short_name;
 use job::record::Record;
 use model::report::Workload;
 use sys::block_on;
@@ -50,11 +49,11 @@ impl Turn {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => return Ok(None),
             made => made.with_context(|| format!("cannot write in {}", dir.display()))?,
         };
-        let hosts = record.map(Record::hosts).unwrap_or_default();
-        if config.hook.summary_dir.is_some() || hosts.len() <= 1 {
+        let must_ask_others = |record: &&Record| config.hook.summary_dir.is_none() && record.hosts().len() > 1;
+        let Some(record) = record.filter(must_ask_others) else {
             return Ok(Some(Self { marker, told: None, is_ours: true }));
-        }
-        let place = hosts.iter().position(|host| short_name(host) == short_name(&asker.host)).unwrap_or_default();
+        };
+        let place = record.place_of(&asker.host).unwrap_or_default();
         std::thread::sleep(WAIT_FOR_A_NODE * place as u32);
         let is_ours = match holder(&asker, owner, &name) {
             Some(holder) => holder == asker.host,
@@ -90,7 +89,7 @@ fn holder(asker: &Asker, owner: &Workload, turn: &str) -> Option<String> {
         return Some(known);
     }
     match block_on(asker.clone().ask(owner.clone(), Purpose::TakeTurn { turn: turn.into() }, usize::MAX)) {
-        Ok(Outcome::Answered { turn_holder, .. }) => turn_holder,
+        Ok(Outcome::Turn { holder }) => holder,
         _ => None,
     }
 }

@@ -121,7 +121,7 @@ impl Inquiries {
                 let host = self.hub.host();
                 self.with_job(&owner, |job| match job.hang {
                     // The node that has raised `hung` stays the one that asks.
-                    Some(_) => reply.turn_holder = Some(host),
+                    Some(_) => reply.has_raised_hung = true,
                     None => job.schedule.follow(promised, from < host),
                 });
             }
@@ -238,12 +238,13 @@ impl Inquiries {
         let name = owner.name().unwrap_or_default();
         let finding = match outcome {
             Ok(Outcome::NotYet { place }) => return job.schedule.finish_too_early(place),
-            Ok(Outcome::Answered { finding, turn_holder }) => {
-                if turn_holder.is_some() && job.hang.is_none() {
+            Ok(Outcome::Answered { finding, is_raised_elsewhere }) => {
+                if is_raised_elsewhere && job.hang.is_none() {
                     job.schedule.follow(now + job.schedule.longest_pause(), true);
                 }
                 finding
             }
+            Ok(Outcome::Turn { .. }) => Finding::default(),
             Ok(Outcome::OutOfReach) => {
                 job.is_out_of_reach = true;
                 Finding::default()

@@ -5,6 +5,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::units::Pid;
 
+/// A job that claims to be larger has no known size.
+pub const MOST_RANKS: u32 = 1 << 24;
+
 /// Whose a process is. A job is its id and its uid together.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct Workload {

@@ -3,6 +3,7 @@
 use super::slurm_cgroup::CgroupJob;
 use crate::proc::Stat;
 use model::report::Workload;
+use model::report::workload::MOST_RANKS;
 use model::units::Pid;
 
 pub const JOB_VARIABLES: &[&str] = &["SLURM_JOB_ID", "SLURM_JOBID", "PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID"];
@@ -16,7 +17,6 @@ const SIZE_VARIABLES: &[(&str, Option<&str>)] = &[
     ("FLUX_JOB_SIZE", None),
     ("SLURM_STEP_NUM_TASKS", None),
 ];
-const MOST_RANKS: u32 = 1 << 24;
 const LONGEST_ID: usize = 128;
 /// Slurm's own limit on the components of a heterogeneous job.
 const MOST_COMPONENTS: usize = 128;
