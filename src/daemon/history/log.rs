@@ -140,18 +140,25 @@ impl Log {
         }
     }
 
-    /// The oldest lines that are not yet on disk.
+    pub fn has_unsaved(&self) -> bool {
+        self.unsaved > 0
+    }
+
+    /// All that the oldest file lacks. Smaller writes would fall behind while every QP of a node stalls.
     pub fn next_to_save(&self) -> Option<Piece> {
-        self.segments.iter().find_map(|segment| {
-            Some(Piece { file: segment.file, offset: segment.saved, lines: segment.unsaved.front()?.clone() })
-        })
+        let segment = self.segments.iter().find(|segment| !segment.unsaved.is_empty())?;
+        let lines = segment.unsaved.iter().map(|lines| &lines[..]).collect::<Vec<_>>().concat();
+        Some(Piece { file: segment.file, offset: segment.saved, lines: lines.into() })
     }
 
     /// False if the piece's segment was given up while it was being written, so that its file is nobody's.
     pub fn mark_saved(&mut self, piece: &Piece) -> bool {
         let Some(segment) = self.segments.iter_mut().find(|segment| segment.file == piece.file) else { return false };
-        if segment.unsaved.pop_front().is_some() {
-            self.unsaved -= piece.lines.len() as u64;
+        // Lines may have been added to the segment, or dropped from memory, during the write.
+        let mut left = piece.lines.len();
+        while let Some(lines) = segment.unsaved.pop_front_if(|_| left > 0) {
+            left -= lines.len();
+            self.unsaved -= lines.len() as u64;
         }
         segment.saved += piece.lines.len() as u64;
         self.shown = self.shown.max(segment.start + segment.saved as Position);

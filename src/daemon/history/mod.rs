@@ -119,7 +119,7 @@ pub async fn serve(hub: Rc<Hub>, history: Rc<History>) {
         let Some(piece) = next else {
             history.change(|log| log.set_failing(false));
             hub.trouble("history", None);
-            history.wait_until(|log| log.next_to_save().is_some()).await;
+            history.wait_until(Log::has_unsaved).await;
             continue;
         };
         let written = piece.clone();

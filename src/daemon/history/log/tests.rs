@@ -96,6 +96,17 @@ fn nothing_is_shown_before_it_is_saved_unless_the_disk_fails() {
 }
 
 #[test]
+fn one_write_takes_all_that_a_file_lacks_but_not_what_comes_meanwhile() {
+    let mut model = Model { log: Log::new(1000), ..Model::default() };
+    (0..3).for_each(|_| model.append(10));
+    let piece = model.log.next_to_save().unwrap();
+    model.append(5);
+    assert!(model.log.mark_saved(&piece));
+    let rest = model.log.next_to_save().unwrap();
+    assert_eq!((piece.lines.len(), rest.offset, rest.lines.len(), model.log.unsaved), (30, 30, 5, 5));
+}
+
+#[test]
 fn a_failing_disk_costs_bounded_memory_and_the_newest_events_are_kept() {
     let mut model = Model { log: Log::new(256 << 20), ..Model::default() };
     model.log.set_failing(true);
