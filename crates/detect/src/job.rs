@@ -165,8 +165,11 @@ impl Job {
             Some((since, until)) if until - since >= limit => {
                 Some(if matches!(ports, PortVerdict::Unclear(_)) { Basis::CallsOnly } else { Basis::Calls })
             }
-            _ => (is_silence_telling && now - self.alive >= self.traffic.patience(limit, context))
-                .then_some(Basis::Silence),
+            _ => {
+                let has_lasted = now - self.alive >= self.traffic.patience(limit, context);
+                let is_up_to_date = context.is_check() || was_activity_read_after(ranks, self.alive + limit / 2);
+                (is_silence_telling && has_lasted && is_up_to_date).then_some(Basis::Silence)
+            }
         });
 
         let Some((length, limit)) = rules.check.zip(self.limit.filter(|limit| *limit <= rules.stuck_after())) else {
@@ -264,6 +267,11 @@ impl Job {
             positions: Vec::new(),
         }
     }
+}
+
+/// Readings fall behind on an overloaded node, and a rank may have begun to compute since its last.
+fn was_activity_read_after(ranks: &[&Process], time: Time) -> bool {
+    ranks.iter().all(|rank| rank.facts().stopped || rank.activity_after(time).is_some())
 }
 
 fn limit(ranks: &[&Process], context: &Context) -> Option<Duration> {

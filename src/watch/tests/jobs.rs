@@ -54,6 +54,20 @@ fn a_job_that_only_waits_is_quiet_despite_its_keepalives() {
 }
 
 #[test]
+fn a_job_is_not_quiet_by_an_activity_that_was_read_early_in_its_silence() {
+    let mut rig = job(settings(), Transport::RcMlx5);
+    rig.run(20.0);
+    rig.activity = Activity::Computing;
+    // An overloaded node carries out no reading.
+    for _ in 0..60 {
+        rig.now = rig.now + Span::secs(1).0;
+        rig.tell(Evidence::Tick);
+    }
+    rig.run(5.0);
+    assert_eq!((rig.kinds(), state(&rig)), (vec![], JobState::Working));
+}
+
+#[test]
 fn a_pause_that_it_came_back_from_doubles_the_patience() {
     let mut rig = job(settings(), Transport::RcMlx5);
     rig.run(50.0);

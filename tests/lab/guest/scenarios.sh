@@ -60,7 +60,7 @@ unpolled() {
     expect 'qp rank 0 rc_verbs unpolled'
     pause 20
     still_running
-    never 'event @(stuck|unconfirmed|lost)*' "${ready-0}"
+    never 'event*' "${ready-0}"
 }
 
 stopped() {
