@@ -26,7 +26,9 @@ pub type Story = Vec<(Time, Arc<Input>)>;
 #[derive(Default)]
 pub struct Recent {
     processes: BTreeMap<ProcId, Track>,
-    node: VecDeque<Entry>,
+    ports: VecDeque<Entry>,
+    /// Jobs are judged at each tick, so a replay with fewer would see pauses in their traffic.
+    ticks: VecDeque<Entry>,
     entries: u64,
 }
 
@@ -70,6 +72,12 @@ impl Recent {
         let has_too_many = |entries: &VecDeque<Entry>| {
             entries.len() > MOST_ENTRIES || entries.front().is_some_and(|entry| now - entry.time > window)
         };
+        let push = |entries: &mut VecDeque<Entry>, entry| {
+            entries.push_back(entry);
+            while has_too_many(entries) {
+                entries.pop_front();
+            }
+        };
         self.entries += 1;
         let input = Arc::new(input);
         let entry = Entry { number: self.entries, time: now, input: input.clone() };
@@ -103,11 +111,9 @@ impl Recent {
             }
             Input::Evidence(Evidence::Ports(_)) => {
                 self.processes.retain(|_, track| track.left.is_none_or(|time| now - time < AFTER_LEAVING));
-                self.node.push_back(entry);
-                while has_too_many(&self.node) {
-                    self.node.pop_front();
-                }
+                push(&mut self.ports, entry);
             }
+            Input::Evidence(Evidence::Tick) => push(&mut self.ticks, entry),
             // Of a whole device's QPs, a process's recording needs only its own that have failed.
             Input::Evidence(Evidence::DeviceQps(device, qps)) => {
                 for (pid, qp) in qps.iter().filter(|(_, qp)| qp.state == "ERR").take(MOST_FAILED) {
@@ -127,20 +133,14 @@ impl Recent {
         let pid = tracks.first()?.1.facts.pid;
         let kept =
             tracks.iter().flat_map(|(_, it)| it.listing.iter().chain(it.lasting.iter().flatten()).chain(&it.entries));
-        let mut entries: Vec<_> = kept.chain(&self.node).collect();
+        let mut entries: Vec<_> = kept.chain(&self.ports).chain(&self.ticks).collect();
         entries.sort_by_key(|entry| entry.number);
         let start = entries.first().map_or(now, |entry| entry.time);
         let told = |time, evidence| (time, Arc::new(Input::Evidence(evidence)));
         let mut story: Vec<_> =
             tracks.iter().map(|(id, it)| told(start, Evidence::Found(**id, it.facts.clone()))).collect();
         story.push(told(start, Evidence::Searched(Vec::new())));
-        for entry in entries {
-            story.push((entry.time, entry.input.clone()));
-            // Jobs, and the QPs that only their port's retries point to, are judged as time passes.
-            if matches!(*entry.input, Input::Evidence(Evidence::Ports(_))) {
-                story.push(told(entry.time, Evidence::Tick));
-            }
-        }
+        story.extend(entries.into_iter().map(|entry| (entry.time, entry.input.clone())));
         story.push(told(now, Evidence::Tick));
         Some((pid, story))
     }
