@@ -57,6 +57,8 @@ pub struct Silence {
     pub span: Duration,
     /// It could come to raise `quiet`.
     pub may_hang: bool,
+    /// By the last reading of its activity.
+    pub works: bool,
 }
 
 impl Job {
@@ -211,8 +213,10 @@ impl Job {
     /// `None` unless the job has been without traffic for long enough to be worth a closer look.
     pub fn silence(&self, now: Time) -> Option<Silence> {
         let can_be_judged = self.is_judged_by_silence || self.calls.has_pending_call();
-        let may_hang = self.limit.is_some() && can_be_judged && self.state != JobState::Working;
-        self.traffic.is_silent().then(|| Silence { span: now - self.traffic.last().unwrap_or(self.born), may_hang })
+        let works = self.state == JobState::Working;
+        let may_hang = self.limit.is_some() && can_be_judged && !works;
+        let span = now - self.traffic.last().unwrap_or(self.born);
+        self.traffic.is_silent().then_some(Silence { span, may_hang, works })
     }
 
     pub fn has_stuck_qp(&self) -> bool {

@@ -203,7 +203,10 @@ fn activity_wanted(process: &Process, jobs: &Jobs, context: &Context) -> Option<
 fn activity_in_silence(silence: Silence, age: Duration, context: &Context) -> Option<Urgency> {
     let quiet_after = context.settings().quiet_after.0;
     let may_come_to_quiet = silence.may_hang && silence.span >= quiet_after / 4;
-    if may_come_to_quiet && age >= (quiet_after / 2).min(2 * OLDEST_WHILE_UNPOLLED) {
+    let decides_on_quiet = may_come_to_quiet && age >= (quiet_after / 2).min(2 * OLDEST_WHILE_UNPOLLED);
+    // Routine readings can be far apart on a full node, and the job may have gone from work to a hang since.
+    let may_have_stopped_working = silence.works && age >= quiet_after;
+    if decides_on_quiet || may_have_stopped_working {
         return Some(Urgency::Urgent);
     }
     (age >= (silence.span / 4).min(quiet_after / 5).min(OLDEST_FOR_A_NEW_WAIT)).then_some(Urgency::Routine)

@@ -68,6 +68,16 @@ fn a_job_is_not_quiet_by_an_activity_that_was_read_early_in_its_silence() {
 }
 
 #[test]
+fn a_job_that_hangs_after_working_is_found_however_much_a_reading_costs() {
+    let mut rig = job(settings(), Transport::RcMlx5);
+    (rig.activity, rig.activity_cost) = (Activity::Computing, Span::secs(2).0);
+    rig.run(20.0);
+    rig.activity = Activity::Polling;
+    rig.run(130.0);
+    assert_eq!(rig.kinds(), [Quiet]);
+}
+
+#[test]
 fn a_pause_that_it_came_back_from_doubles_the_patience() {
     let mut rig = job(settings(), Transport::RcMlx5);
     rig.run(50.0);

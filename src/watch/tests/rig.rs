@@ -43,6 +43,7 @@ pub struct Rig {
     /// What a sweep of one process's memory is taken to cost.
     pub sweep_cost: Duration,
     pub listing_cost: Duration,
+    pub activity_cost: Duration,
     /// All the costs so far.
     pub spent: Duration,
     settings: WatchSettings,
@@ -122,6 +123,7 @@ impl Rig {
             orders,
             inputs,
             sweep_cost,
+            activity_cost: Duration::ZERO,
             listing_cost,
             spent: Duration::ZERO,
             world,
@@ -244,6 +246,7 @@ impl Rig {
             cost += self.sweep_cost * u32::from(result.outline().samples > 0);
             cost += self.listing_cost * u32::from(result.outline().listed);
         }
+        cost += self.activity_cost * u32::from(matches!(order, Order::Activity(..)));
         self.take(input, cost);
     }
 
