@@ -1,4 +1,4 @@
-//! The lab's short round. `tests/lab/run full` has the rest.
+//! The lab's short rounds. `tests/lab/run full` has the rest.
 
 use std::process::Command;
 
