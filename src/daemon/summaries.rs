@@ -27,6 +27,8 @@ const MOST_JOBS: usize = 256;
 const MOST_IN_A_USERS_ANSWER: usize = 16;
 /// How stale the file of a job without events may grow.
 const SAVE_EVERY: Duration = Duration::from_secs(300);
+/// Until a job has been watched for this long, its summary is saved as soon as it shows traffic.
+const STARTING_S: f64 = 60.0;
 /// A QP's failure bears on a rank's end if it came this shortly before. The ports show it within as long after.
 const AROUND_AN_END: SignedDuration = SignedDuration::from_secs(5);
 
@@ -307,12 +309,12 @@ impl Summaries {
             // What ports gathered since the daemon started is not this job's. The epilog knows what is.
             entry.summary.ports.iter_mut().for_each(|port| port.growth.clear());
             let has_traffic = |summary: &Summary| summary.jobs.iter().any(|job| job.state == JobState::Communicating);
-            // The first picture is of ranks that are starting, so a better one is saved without delay.
-            let had_traffic = has_traffic(&entry.summary) || entry.summary.summary.watched_s > 60.0;
+            // The first look finds ranks that are still starting, and a short job may end before the next save.
+            let was_starting = !has_traffic(&entry.summary) && entry.summary.summary.watched_s <= STARTING_S;
             entry.summary.observe(report.time, covered, job, &ranks);
             let troubled = entry.summary.summary.stalls.iter().any(|stall| stall.outcome.is_none());
             entry.save_by(match () {
-                _ if before == 0 || !had_traffic && has_traffic(&entry.summary) => now,
+                _ if before == 0 || was_starting && has_traffic(&entry.summary) => now,
                 _ if troubled => now + self.period() / 2,
                 _ => now + SAVE_EVERY,
             });

@@ -43,7 +43,7 @@ pub enum Purpose {
 pub struct Reply {
     /// The node that runs the action.
     pub turn_holder: Option<String>,
-    /// For an inquiry: the node that replies has done so itself.
+    /// For an inquiry: the node that replies has raised `hung` for the job.
     pub has_raised_hung: bool,
 }
 

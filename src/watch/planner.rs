@@ -32,8 +32,9 @@ pub struct Planner {
     scheduler: Scheduler,
     direct: bool,
     node_needs_are_stale: bool,
-    /// A process has failed since the ports were last read for that reason, and the earliest time to do so again.
+    /// A process has failed, and the ports have yet to be read because of it.
     has_new_failure: bool,
+    /// The earliest time for that reading.
     next_reading_for_failure: Time,
 }
 

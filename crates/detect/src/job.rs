@@ -57,7 +57,7 @@ pub struct Silence {
     pub span: Duration,
     /// It could come to raise `quiet`.
     pub may_hang: bool,
-    /// By the last reading of its activity.
+    /// A rank was working when its activity was last read.
     pub works: bool,
 }
 

@@ -10,9 +10,9 @@ use model::units::Time;
 const SAMPLES_WITH_AN_INDEX: u32 = 3;
 /// Without an index, a healthy stream can show a stall's numbers again and again.
 const SAMPLES_WITHOUT_AN_INDEX: u32 = 12;
-/// A run's samples are planned at this many in `stuck_after`. It breaks at a gap of two such steps.
+/// How many samples of a run are planned within `stuck_after`. A gap of over twice their spacing starts a new run.
 const SAMPLES_IN_A_RUN: u32 = 20;
-/// With a short `stuck_after`, a busy node could never keep to that.
+/// A gap up to this long never starts a new run, or a busy node could not finish one with a short `stuck_after`.
 const GAP_ALWAYS_ALLOWED: Duration = Duration::from_secs(1);
 /// From this many times `stuck_after` on no run is asked for, so that a slow reader hides nothing.
 const RUN_GIVEN_UP: u32 = 6;

@@ -144,7 +144,7 @@ impl Log {
         self.unsaved > 0
     }
 
-    /// All that the oldest file lacks. Smaller writes would fall behind while every QP of a node stalls.
+    /// All unsaved lines of the oldest file that has any. Smaller writes would fall behind while every QP of a node stalls.
     pub fn next_to_save(&self) -> Option<Piece> {
         let segment = self.segments.iter().find(|segment| !segment.unsaved.is_empty())?;
         let lines = segment.unsaved.iter().map(|lines| &lines[..]).collect::<Vec<_>>().concat();

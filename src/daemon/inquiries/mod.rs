@@ -244,6 +244,7 @@ impl Inquiries {
                 }
                 finding
             }
+            // Only a notice about an action's turn is answered so, and none is sent from here.
             Ok(Outcome::Turn { .. }) => Finding::default(),
             Ok(Outcome::OutOfReach) => {
                 job.is_out_of_reach = true;

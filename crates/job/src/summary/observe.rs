@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{MOST_PROCESSES, Summary, tenths};
+use super::{MOST_PROCESSES, Stall, Summary, tenths};
 use model::report::{Activity, EventKind, Job, JobState, Process, Visibility};
 
 /// For this long after a rank has ended, the others are taken to be ending too.
@@ -68,7 +68,7 @@ impl Summary {
     }
 
     fn shows_a_hang(&self) -> bool {
-        self.was_quiet() && self.summary.stalls.iter().any(|stall| stall.is_open_silence())
+        self.was_quiet() && self.summary.stalls.iter().any(Stall::is_open_silence)
     }
 
     /// Whether what is kept of these ranks says more than a new look, as it does once they have begun to exit.
